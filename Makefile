@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Two at a time: each test starts real LoadGen passes, and more would starve them of CPU.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo install lint format test test-fast test-full test-gpu bench constraints
+
+demo: $(VENV)/.demo
+	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3
+	@echo
+	@$(BIN)/spanbench run digits-mlp --backend onnxruntime --mode both --duration 3
+
+install: $(VENV)/.dev
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+test: lint
+	$(PYTEST) -m "not full and not gpu"
+
+test-fast: install
+	$(PYTEST) -m "not slow and not full and not gpu"
+
+test-full: lint
+	$(PYTEST) -m "not gpu"
+
+# In the active environment, which must have spanbench and CUDA builds of the frameworks.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu -rs tests/gpu
+
+bench: install
+	$(BIN)/python -m benchmarks $(BENCH)
+
+constraints: install
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing spanbench, PyTorch and ONNX Runtime into $(VENV)"
+	@$(PIP_INSTALL) --editable '.[torch,onnxruntime]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP_INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/.demo

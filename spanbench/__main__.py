@@ -1,0 +1,3 @@
+from spanbench.cli.main import main
+
+main()

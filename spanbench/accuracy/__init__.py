@@ -1,0 +1,1 @@
+"""Scorers over LoadGen's accuracy log."""

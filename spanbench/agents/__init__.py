@@ -1,0 +1,1 @@
+"""One agent per framework: load a model, predict."""

@@ -1,0 +1,66 @@
+"""What the harness asks of a backend."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from spanbench.datasets.base import Array
+from spanbench.models.artifact import Artifact
+from spanbench.tracer.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """What to load, and how. A backend that cannot honour a field raises `InputError`."""
+
+    model: Artifact
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda[:N]` or `xpu[:N]`."""
+    dtype: str | None = None
+    """None leaves the model in the type that it comes in."""
+    threads: int = 1
+    options: dict[str, str] = field(default_factory=dict)
+
+
+class Agent(Protocol):
+    """A loaded model. It may also have `gpu_name: str` and `notes: list[str]`, for the user."""
+
+    @property
+    def device(self) -> str:
+        """Where the model really is: `cpu`, `cuda:N` or `xpu:N`."""
+
+    @property
+    def dtype(self) -> str | None:
+        """The type that it really computes in, or None if that cannot be known."""
+
+    def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Run a batch, and return only when its outputs are in host memory.
+
+        Every array's first axis is the batch. Called from several threads at once.
+        """
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What an entry point in `spanbench.backends` names. Its module imports no framework."""
+
+    load: Callable[[ModelRequest], Agent]
+    formats: tuple[str, ...]
+    """The artefact formats that `load` takes. With `onnx`, others are converted for it."""
+    requires: tuple[str, ...] = ()
+    """The modules that must be installed."""
+    extra: str | None = None
+    """The spanbench extra that installs them."""
+    options: tuple[str, ...] = ()
+    """The keys that `--option` may set."""
+
+
+class LevelUnavailableError(Exception):
+    """This model cannot be traced at this level; the message says why."""
+
+
+@runtime_checkable
+class TracesLayers(Protocol):
+    def trace_layers(self, recorder: Recorder) -> AbstractContextManager[None]:
+        """Record a span for each layer that runs while the context is open."""

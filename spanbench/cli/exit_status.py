@@ -1,0 +1,19 @@
+"""How a command ends."""
+
+import sys
+from enum import IntEnum
+
+from spanbench.errors import InputError, SpanbenchError
+
+
+class ExitStatus(IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    INVALID = 3
+    INTERRUPTED = 130
+
+
+def report_error(error: SpanbenchError) -> ExitStatus:
+    print(f"error: {error}", file=sys.stderr)
+    return ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.FAILED

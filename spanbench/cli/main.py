@@ -1,0 +1,54 @@
+"""The `spanbench` command. Commands import their workflow on use, so that `--help` is quick."""
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from spanbench.cli import list_command, run_command
+from spanbench.cli.exit_status import ExitStatus, report_error
+from spanbench.errors import SpanbenchError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run_command.run)
+app.command("list")(list_command.list_available)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"spanbench {version('spanbench')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Benchmark a model under MLPerf LoadGen's scenarios, and trace where the time goes."""
+
+
+def main() -> None:
+    # A job scheduler's stop, or a closed terminal, ends a run as cleanly as Ctrl-C does.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="spanbench")
+    except SpanbenchError as error:
+        sys.exit(report_error(error))
+    except KeyboardInterrupt:
+        sys.exit(ExitStatus.INTERRUPTED)

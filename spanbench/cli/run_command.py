@@ -1,0 +1,79 @@
+"""`spanbench run`."""
+
+import sys
+from pathlib import Path
+
+import typer
+
+from spanbench.cli import options as opt
+from spanbench.cli.exit_status import ExitStatus, report_error
+from spanbench.errors import SpanbenchError
+
+
+def run(
+    model: opt.Model,
+    backend: opt.Backend = None,
+    device: opt.Device = None,
+    dtype: opt.Dtype = None,
+    threads: opt.Threads = None,
+    inputs: opt.Inputs = None,
+    options: opt.Options = None,
+    dataset: opt.Dataset = None,
+    data_dir: opt.DataDir = None,
+    count: opt.Count = None,
+    scenario: opt.Scenario = None,
+    mode: opt.Mode = None,
+    rules: opt.Rules = None,
+    duration: opt.Duration = None,
+    qps: opt.Qps = None,
+    max_latency_ms: opt.MaxLatencyMs = None,
+    samples_per_query: opt.SamplesPerQuery = None,
+    user_conf: opt.UserConf = None,
+    max_batch_size: opt.MaxBatchSize = None,
+    max_batch_delay_ms: opt.MaxBatchDelayMs = None,
+    workers: opt.Workers = None,
+    trace_level: opt.TraceLevel = None,
+    trace_queries: opt.TraceQueries = None,
+    trace_scored: opt.TraceScored = False,
+    out: opt.Out = None,
+    as_json: opt.Json = False,
+    timeout: opt.Timeout = None,
+    load_timeout: opt.LoadTimeout = None,
+) -> None:
+    """Run a model under a LoadGen scenario, into a run folder."""
+    given = dict(locals(), options=opt.parse_options(options), inputs=inputs or None)
+    del given["as_json"]
+
+    from spanbench.conf.settings import check_settings
+    from spanbench.report.progress import ProgressDisplay
+    from spanbench.workflows.run import RunInterrupted, run_model
+
+    try:
+        with ProgressDisplay() as display:
+            result = run_model(check_settings(**given), display)
+    except RunInterrupted as interruption:
+        _show(interruption.folder, as_json)
+        print(f"interrupted; what had finished is in {interruption.folder}", file=sys.stderr)
+        raise typer.Exit(ExitStatus.INTERRUPTED) from None
+    except SpanbenchError as error:
+        if error.folder:
+            _show(error.folder, as_json)
+        raise typer.Exit(report_error(error)) from None
+    _show(result.folder, as_json)
+    if result.status != "ok":
+        if as_json:
+            print(f"invalid: {result.error}", file=sys.stderr)
+        raise typer.Exit(ExitStatus.INVALID)
+
+
+def _show(folder: Path, as_json: bool) -> None:
+    """A pass that finished is shown even if a later one did not."""
+    from spanbench.report.console import make_console
+    from spanbench.report.summary import print_summary
+    from spanbench.store.run_folder import load, result_json
+
+    result = load(folder)
+    if as_json:
+        print(result_json(result), end="")
+    elif result.performance or result.accuracy:
+        print_summary(make_console(), result)

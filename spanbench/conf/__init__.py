@@ -1,0 +1,1 @@
+"""What the user asked for: settings, manifests, user.conf and plug-in names."""

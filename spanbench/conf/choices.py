@@ -1,0 +1,83 @@
+"""The settings that take one of a few names, and the spellings accepted for them."""
+
+import re
+from enum import StrEnum
+from typing import Self
+
+from spanbench.errors import InputError, unknown_name
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name).lower()
+
+
+class Choice(StrEnum):
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        return {}
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        """Match `name` in any letter case, with or without hyphens."""
+        spellings = {member.value: member.value for member in cls} | cls.aliases()
+        for spelling, value in spellings.items():
+            if _bare(spelling) == _bare(name):
+                return cls(value)
+        what = re.sub(r"(?<=.)([A-Z])", r" \1", cls.__name__).lower()
+        raise InputError(unknown_name(what, name, [member.value for member in cls]))
+
+
+class Scenario(Choice):
+    SINGLE_STREAM = "SingleStream"
+    MULTI_STREAM = "MultiStream"
+    SERVER = "Server"
+    OFFLINE = "Offline"
+
+
+class Mode(Choice):
+    PERFORMANCE = "performance"
+    ACCURACY = "accuracy"
+    BOTH = "both"
+
+
+class Rules(Choice):
+    QUICK = "quick"
+    MLPERF = "mlperf"
+
+
+class Dtype(Choice):
+    FLOAT32 = "float32"
+    TF32 = "tf32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT64 = "float64"
+
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+
+
+class TraceLevel(Choice):
+    """In order of depth: each level includes those before it."""
+
+    NONE = "none"
+    APPLICATION = "application"
+    MODEL = "model"
+    FRAMEWORK = "framework"
+    LIBRARY = "library"
+    SYSTEM = "system"
+    HARDWARE = "hardware"
+    FULL = "full"
+
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        """MLHarness's names."""
+        return {f"{level.value}_trace": level.value for level in cls} | {
+            "no_trace": "none",
+            "ml_library_trace": "library",
+            "system_library_trace": "system",
+        }
+
+    def includes(self, other: "TraceLevel") -> bool:
+        order = list(TraceLevel)
+        return order.index(self) >= order.index(other)

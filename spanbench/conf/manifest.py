@@ -1,0 +1,124 @@
+"""The TOML description of a model. The built-in models are manifests in `manifests/`."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, StrictInt, ValidationError, model_validator
+
+from spanbench.conf.settings import Input
+from spanbench.conf.text_files import read_text
+from spanbench.conf.validation import Checked, first_problem
+from spanbench.errors import InputError, unknown_name
+
+BUILT_IN_FOLDER = Path(__file__).parent / "manifests"
+ANY_BACKEND = "default"
+
+
+def _check_sha256(text: str) -> str:
+    if len(text) != 64 or set(text.lower()) - set("0123456789abcdef"):
+        raise ValueError("should be the 64 hex digits that sha256sum prints")
+    return text.lower()
+
+
+class Source(Checked):
+    """Where a backend gets the model from."""
+
+    file: str | None = None
+    factory: str | None = None
+    definition: str | None = None
+    hub: str | None = None
+    revision: str | None = None
+    sha256: Annotated[str, AfterValidator(_check_sha256)] | None = None
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if not (self.file or self.factory or self.definition):
+            raise ValueError("give one of file, factory or definition")
+        if self.factory and (self.file or self.definition or self.hub):
+            raise ValueError("a factory makes the whole model; remove file, definition and hub")
+        if self.factory and ":" not in self.factory:
+            raise ValueError('write the factory as "FILE.py:FUNCTION"')
+        if self.revision and not self.hub:
+            raise ValueError("revision belongs to a hub source; add hub, or pin with sha256")
+        return self
+
+
+class Preprocess(Checked):
+    recipe: str | None = None
+
+
+class AccuracyTarget(Checked):
+    """MLPerf's pass mark: a share of the reference score, on the whole data set."""
+
+    metric: str
+    reference: Annotated[float, Field(gt=0)]
+    fraction: Annotated[float, Field(gt=0, le=1)] = 0.99
+    samples: Annotated[StrictInt, Field(gt=0)] | None = None
+
+
+class Manifest(Checked):
+    name: Annotated[str, Field(min_length=1)]
+    description: str = ""
+    sources: Annotated[dict[str, Source], Field(min_length=1)]
+    inputs: tuple[Input, ...] = ()
+    batch_size: Annotated[StrictInt, Field(gt=0)] | None = None
+    dataset: str | None = None
+    preprocess: Preprocess = Preprocess()
+    label_offset: StrictInt = 0
+    conf_name: str | None = None
+    accuracy_target: AccuracyTarget | None = None
+
+    def source_for(self, backend: str) -> Source | None:
+        return self.sources.get(backend) or self.sources.get(ANY_BACKEND)
+
+
+_FIELD_NAMES = [
+    "base",
+    *(
+        name
+        for part in (Manifest, Source, Preprocess, AccuracyTarget)
+        for name in part.model_fields
+    ),
+]
+
+
+def built_in_manifests() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILT_IN_FOLDER.glob("*.toml"))}
+
+
+def read_manifest(path: Path) -> Manifest:
+    fields = {"name": path.stem} | _read_toml(path)
+    if (base := fields.pop("base", None)) is not None:
+        built_in = built_in_manifests()
+        if not isinstance(base, str) or base not in built_in:
+            raise InputError(f"{path}: base: {unknown_name('model', str(base), built_in)}")
+        fields = _read_toml(built_in[base]) | fields
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        field, problem = first_problem(error, _FIELD_NAMES)
+        *table, key = field.split(".")
+        if table and key in Manifest.model_fields:
+            problem = f"move {key} above the first [table]; TOML puts it in the table before it"
+        raise InputError(f"{path}: {field}: {problem}") from None
+    sources = {name: _beside(path, source) for name, source in manifest.sources.items()}
+    return manifest.model_copy(update={"sources": sources})
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _beside(manifest_path: Path, source: Source) -> Source:
+    """Local paths count from the manifest's folder, so that it runs from anywhere."""
+    if source.hub:
+        return source
+    folder = manifest_path.absolute().parent
+    paths = {"file": source.file, "factory": source.factory}
+    return source.model_copy(
+        update={key: str(folder / Path(path).expanduser()) for key, path in paths.items() if path}
+    )

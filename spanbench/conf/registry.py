@@ -1,0 +1,46 @@
+"""Backends, data sets and scorers by name. The built-in ones register as any other does."""
+
+from collections.abc import Iterable
+from functools import cache
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from spanbench.errors import InputError, one_line, unknown_name
+
+Kind = Literal["backend", "dataset", "scorer"]
+
+
+@cache
+def registered(kind: Kind) -> dict[str, str]:
+    """Each name, with the `module:attribute` that it stands for."""
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group=f"spanbench.{kind}s")}
+
+
+def load_plugin(kind: Kind, name: str) -> Any:
+    targets = registered(kind)
+    if name not in targets:
+        raise InputError(unknown_name(kind, name, sorted(targets)))
+    try:
+        return resolve_name(targets[name])
+    except Exception as error:
+        raise InputError(
+            f"{kind} '{name}' ({targets[name]}) does not import: {one_line(error)}"
+        ) from error
+
+
+def missing_modules(modules: Iterable[str]) -> list[str]:
+    return [module for module in modules if find_spec(module) is None]
+
+
+def install_command(extra: str) -> str:
+    return f"pip install '.[{extra}]'"
+
+
+def require(modules: Iterable[str], *, extra: str | None, needed_by: str) -> None:
+    """Stop with the install command if a module is absent. Imports nothing."""
+    if missing := missing_modules(modules):
+        fix = f"in the spanbench checkout, run: {install_command(extra)}" if extra else "install it"
+        raise InputError(f"{needed_by} needs {' and '.join(missing)}; {fix}")

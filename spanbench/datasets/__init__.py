@@ -1,0 +1,1 @@
+"""Samples in, response bytes out."""

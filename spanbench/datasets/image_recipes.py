@@ -1,0 +1,91 @@
+"""Ways to turn an image file into a classifier's input.
+
+Each scales the shorter side to 256 (for a 224 crop), crops the centre and normalises. They differ
+in decoder, filter and rounding, and each of those moves top-1.
+"""
+
+import io
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from spanbench.datasets.base import Array
+
+CROP_FRACTION = 0.875
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    decoder: Literal["pillow", "opencv"]
+    """OpenCV applies EXIF orientation and Pillow does not."""
+    resize: Literal["pillow-bicubic", "pillow-bilinear", "opencv-area", "opencv-linear"]
+    divisor: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    round_crop_offset: bool = False
+    """torchvision rounds a half to the even pixel; the others round down."""
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return ("PIL", "cv2") if self.decoder == "opencv" else ("PIL",)
+
+    def library_versions(self) -> list[str]:
+        return [__import__(module).__version__ for module in self.modules]
+
+    def crop(self, file_bytes: bytes, side: int) -> Array:
+        """RGB bytes, `side` x `side` x 3."""
+        image = self._decode(file_bytes)
+        shorter = int(side / CROP_FRACTION)
+        height, width = (shorter * length // min(image.shape[:2]) for length in image.shape[:2])
+        image = self._resize(image, width, height)
+        to_pixel = round if self.round_crop_offset else int
+        top, left = to_pixel((height - side) / 2), to_pixel((width - side) / 2)
+        return np.ascontiguousarray(image[top : top + side, left : left + side])
+
+    def normalise(self, crop: Array) -> Array:
+        values = crop.astype(np.float32)
+        values /= np.float32(self.divisor)
+        values -= np.array(self.mean, dtype=np.float32)
+        values /= np.array(self.std, dtype=np.float32)
+        return values
+
+    def _decode(self, file_bytes: bytes) -> Array:
+        from PIL import Image
+
+        # Pillow reads every file, because OpenCV may fill a cut-off one with grey and go on.
+        with Image.open(io.BytesIO(file_bytes)) as image:
+            pixels = np.asarray(image.convert("RGB"))
+        if self.decoder == "pillow":
+            return pixels
+        import cv2
+
+        decoded = cv2.imdecode(np.frombuffer(file_bytes, np.uint8), cv2.IMREAD_COLOR)
+        if decoded is None:
+            raise ValueError("OpenCV cannot decode it")
+        return cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
+
+    def _resize(self, image: Array, width: int, height: int) -> Array:
+        library, _, method = self.resize.partition("-")
+        if library == "pillow":
+            from PIL import Image
+
+            resampling = Image.Resampling[method.upper()]
+            return np.asarray(Image.fromarray(image).resize((width, height), resampling))
+        import cv2
+
+        interpolation = cv2.INTER_AREA if method == "area" else cv2.INTER_LINEAR
+        return cv2.resize(image, (width, height), interpolation=interpolation)
+
+
+DEFAULT_RECIPE = "bicubic"
+RECIPES = {
+    "bicubic": Recipe("pillow", "pillow-bicubic", 255, _IMAGENET_MEAN, _IMAGENET_STD),
+    "mlperf-resnet": Recipe("opencv", "opencv-area", 1, (123.68, 116.78, 103.94), (1, 1, 1)),
+    "mlperf-mobilenet": Recipe("opencv", "opencv-linear", 255, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+    "mlperf-pytorch": Recipe(
+        "opencv", "pillow-bilinear", 255, _IMAGENET_MEAN, _IMAGENET_STD, round_crop_offset=True
+    ),
+}

@@ -1,0 +1,82 @@
+"""Seeded random samples in whatever shape the model takes. For performance only."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from spanbench.conf.inputs import FLOAT_DTYPES, InputSpec
+from spanbench.datasets.base import Array, DatasetRequest
+from spanbench.errors import InputError
+
+MAX_SAMPLES = 1024
+MIN_SAMPLES = 8
+TOTAL_BYTES = 64_000_000
+"""Larger than most CPU caches, so that inputs are not read from one, yet quick to make."""
+MAX_SAMPLE_BYTES = 2_000_000_000
+
+
+class Synthetic:
+    """Random values in the model's input shapes; performance only"""
+
+    def __init__(self, request: DatasetRequest) -> None:
+        if not request.inputs:
+            raise InputError(
+                "this model does not say what it takes; describe one sample with --input, "
+                "for example --input x:3x224x224:float32, or choose a --dataset"
+            )
+        for spec in request.inputs:
+            _require_known_shape(spec)
+        self._inputs = request.inputs
+        sample_bytes = sum(
+            math.prod(_shape(spec, 1)) * np.dtype(spec.dtype).itemsize for spec in self._inputs
+        )
+        if sample_bytes > MAX_SAMPLE_BYTES:
+            raise InputError(
+                f"one sample would take {sample_bytes / 1e9:,.0f} GB; check the shape in --input"
+            )
+        fitting = min(MAX_SAMPLES, max(MIN_SAMPLES, TOTAL_BYTES // max(sample_bytes, 1)))
+        self._count = request.count or fitting
+
+    def __len__(self) -> int:
+        return self._count
+
+    def load(self, index: int) -> Sequence[Array]:
+        random = np.random.default_rng(index)
+        # One draw for all ranges, so that ids and their mask get the same length.
+        position = random.random()
+        return [_fill(spec, _shape(spec, position), random) for spec in self._inputs]
+
+    def respond(self, outputs: Sequence[Array], indices: list[int]) -> Array:
+        return outputs[0]
+
+
+def _require_known_shape(spec: InputSpec) -> None:
+    if open_axes := [axis for axis in spec.shape if isinstance(axis, str)]:
+        example = replace(spec, shape=tuple(16 if a in open_axes else a for a in spec.shape))
+        raise InputError(
+            f"input '{spec.name}' leaves the length of axis '{open_axes[0]}' open; "
+            f"give it with --input, for example --input {example}"
+        )
+
+
+def _shape(spec: InputSpec, position: float) -> list[int]:
+    """The shape with each range resolved at `position`, from 0 to 1."""
+    return [
+        min(axis[1], axis[0] + int(position * (axis[1] - axis[0] + 1)))
+        if isinstance(axis, tuple)
+        else int(axis)
+        for axis in spec.shape
+    ]
+
+
+def _fill(spec: InputSpec, shape: list[int], random: np.random.Generator) -> Array:
+    if spec.dtype in FLOAT_DTYPES:
+        return random.random(shape, dtype=np.float32).astype(spec.dtype, copy=False)
+    if spec.high is None and "mask" in spec.name.lower():
+        # A random mask would hide half of the input, and let some kernels skip it.
+        return np.ones(shape, dtype=spec.dtype)
+    # 0 and 1 are in range for any embedding table or segment id.
+    high = spec.high or (256 if spec.dtype == "uint8" else 2)
+    return random.integers(high, size=shape, dtype=np.uint64).astype(spec.dtype)

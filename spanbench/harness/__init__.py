@@ -1,0 +1,1 @@
+"""LoadGen passes, the system under test, and the supervisor of both."""

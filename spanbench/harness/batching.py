@@ -1,0 +1,99 @@
+"""Which samples run together, and therefore which batch shapes must be warm."""
+
+import itertools
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from spanbench.conf.choices import Scenario
+from spanbench.datasets.base import Array
+from spanbench.harness.pool import SamplePool
+
+Predict = Callable[[Sequence[Array]], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Serving:
+    max_batch_size: int = 1
+    max_batch_delay_ms: float = 0
+    workers: int = 1
+    padded_sizes: tuple[int, ...] = ()
+    """The only batch sizes that the model takes, in rising order; empty if it takes any."""
+    copy_inputs: bool = False
+    """The model writes to its inputs, so it must not be given the loaded samples themselves."""
+
+    def size_run(self, size: int) -> int:
+        sizes = self.padded_sizes
+        return sizes[bisect_left(sizes, size)] if sizes else size
+
+
+def split_query(
+    ids: list[int], indices: list[int], pool: SamplePool, max_batch_size: int
+) -> Iterator[tuple[list[int], list[int]]]:
+    """A query's ids and sample indices, as batches of one shape each, made as they are needed."""
+    if len(pool.groups) == 1:
+        for start in range(0, len(ids), max_batch_size):
+            yield ids[start : start + max_batch_size], indices[start : start + max_batch_size]
+        return
+    filling: dict[int, tuple[list[int], list[int]]] = {}
+    for sample_id, index in zip(ids, indices, strict=True):
+        group = pool.group_of[index]
+        batch_ids, batch_indices = filling.setdefault(group, ([], []))
+        batch_ids.append(sample_id)
+        batch_indices.append(index)
+        if len(batch_ids) == max_batch_size:
+            yield filling.pop(group)
+    yield from filling.values()
+
+
+def padding(predict: Predict, serving: Serving) -> Predict:
+    """`predict` for any batch size: the last sample is repeated, and its extra outputs dropped."""
+
+    def padded(inputs: Sequence[Array]) -> Sequence[Array]:
+        size = len(inputs[0])
+        size_run = serving.size_run(size)
+        if size == size_run:
+            return predict(inputs)
+        rows = np.arange(size_run)
+        outputs = predict([array.take(rows, axis=0, mode="clip") for array in inputs])
+        return [out[:size] if out.shape[:1] == (size_run,) else out for out in outputs]
+
+    return padded
+
+
+def batches_to_warm(
+    pool: SamplePool, serving: Serving, scenario: Scenario, samples_per_query: int
+) -> list[list[int]]:
+    """One batch of each shape that the test can give the model, smallest first."""
+    batches = {}
+    for number, sizes in _possible_sizes(pool, serving, scenario, samples_per_query).items():
+        indices = pool.groups[number].indices
+        for size in sizes:
+            batch = list(itertools.islice(itertools.cycle(indices), size))
+            batches[number, serving.size_run(size)] = batch
+    return sorted(batches.values(), key=len)
+
+
+def _possible_sizes(
+    pool: SamplePool, serving: Serving, scenario: Scenario, samples_per_query: int
+) -> dict[int, Sequence[int]]:
+    """By group."""
+    largest = serving.max_batch_size
+    if scenario is Scenario.SERVER:
+        return dict.fromkeys(range(len(pool.groups)), range(1, largest + 1))
+    if scenario is not Scenario.OFFLINE and len(pool.groups) > 1:
+        largest = min(largest, samples_per_query)
+        return dict.fromkeys(range(len(pool.groups)), range(1, largest + 1))
+    # The query is the loaded set over and over, so each group's share of it is known.
+    repeats, rest = divmod(samples_per_query, len(pool.order))
+    counts = Counter(pool.group_of[index] for index in pool.order[:rest])
+    counts.update(
+        {number: repeats * len(group.indices) for number, group in enumerate(pool.groups)}
+    )
+    return {
+        number: [size for size in (count % largest, min(count, largest)) if size]
+        for number, count in counts.items()
+    }

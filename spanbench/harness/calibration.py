@@ -1,0 +1,118 @@
+"""A few short LoadGen tests that find how fast the system is, before the real one is sized."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spanbench.conf.choices import Scenario
+from spanbench.harness.executor import TIMING_COLUMNS, Pipeline
+from spanbench.harness.link import Link
+from spanbench.harness.loadgen import Hooks, LoadGenTest, run_test
+from spanbench.harness.server_load import default_bound_ns, round_down, sustainable_qps
+from spanbench.store import layout
+from spanbench.store.detail_log import DetailLog, latencies_ns, read_detail_log
+
+PROBE_S = 0.4
+_PROBE_SAMPLES = 64
+_MAX_GROWTH = 30
+_SERVER_HEADROOM = 1.5
+_MIN_SERVER_PROBE_QUERIES = 100
+_MAX_HALVINGS = 5
+
+
+@dataclass(frozen=True)
+class Calibration:
+    query_ns: float
+    """A typical query's latency. In Server that of a lone one, and in Offline one batch's time."""
+    samples_per_second: float
+    """Flat out."""
+    server_qps: float | None = None
+    server_bound_ns: int | None = None
+
+
+@dataclass(frozen=True)
+class ServerLoad:
+    """What the user or the rules have fixed; calibration chooses the rest."""
+
+    qps: float | None
+    bound_ns: int | None
+
+
+class Calibrator:
+    def __init__(self, pipeline: Pipeline, link: Link, loaded_count: int, log_dir: str) -> None:
+        self._pipeline, self._link, self._log_dir = pipeline, link, log_dir
+        self._loaded_count = min(loaded_count, max(_PROBE_SAMPLES, pipeline.serving.max_batch_size))
+
+    def stream(self, scenario: Scenario, samples_per_query: int = 1) -> Calibration:
+        settings = {"multi_stream_samples_per_query": samples_per_query}
+        log, samples_per_second = self._probe_until_long_enough(scenario, settings, step=3)
+        latencies = latencies_ns(log, scenario)
+        return Calibration(min(latencies["mean"], latencies["p50"]), samples_per_second)
+
+    def offline(self) -> Calibration:
+        serving = self._pipeline.serving
+        at_once = serving.max_batch_size * serving.workers
+        _, samples_per_second = self._probe_until_long_enough(
+            Scenario.OFFLINE, {"offline_expected_qps": 1.0}, step=at_once
+        )
+        return Calibration(at_once / samples_per_second * 1e9, samples_per_second)
+
+    def server(self, fixed: ServerLoad, verify: bool) -> Calibration:
+        serving = self._pipeline.serving
+        alone = self.stream(Scenario.SINGLE_STREAM)
+        flat_out = self.offline().samples_per_second
+        service_ns = 1e9 / alone.samples_per_second
+        delay_ns = serving.max_batch_delay_ms * 1e6
+        bound_ns = fixed.bound_ns or default_bound_ns(service_ns, delay_ns)
+        # At a modest rate most queries run alone, so batching's gain is not counted on.
+        capacity = min(serving.workers * alone.samples_per_second, flat_out)
+        qps = sustainable_qps(capacity, service_ns, bound_ns - delay_ns)
+        if verify and fixed.qps is None and service_ns + delay_ns < bound_ns / 2:
+            qps = self._lower_until_sustained(qps, (bound_ns + delay_ns) / 2)
+        return Calibration(service_ns, flat_out, round_down(qps), bound_ns)
+
+    def _lower_until_sustained(self, qps: float, p99_limit_ns: float) -> float:
+        """A quick model is limited by the hand-off between threads, which only a trial shows."""
+        for _ in range(_MAX_HALVINGS):
+            trial_qps = qps * _SERVER_HEADROOM
+            if trial_qps * PROBE_S < _MIN_SERVER_PROBE_QUERIES:
+                break
+            settings = {"server_target_qps": trial_qps}
+            log, _ = self._probe(Scenario.SERVER, settings, round(trial_qps * PROBE_S))
+            if latencies_ns(log, Scenario.SERVER)["p99"] <= p99_limit_ns:
+                break
+            qps /= 2
+        return qps
+
+    def _probe_until_long_enough(
+        self, scenario: Scenario, settings: dict[str, Any], step: int
+    ) -> tuple[DetailLog, float]:
+        count = step
+        samples_each = settings.get("multi_stream_samples_per_query", 1)
+        while True:
+            log, samples_per_second = self._probe(scenario, settings, count)
+            took_s = count * samples_each / samples_per_second
+            if took_s >= PROBE_S / 2:
+                return log, samples_per_second
+            count = step * math.ceil(count * min(_MAX_GROWTH, PROBE_S / took_s) / step)
+
+    def _probe(
+        self, scenario: Scenario, settings: dict[str, Any], count: int
+    ) -> tuple[DetailLog, float]:
+        """The detail log, and the samples completed per second."""
+        pipeline = self._pipeline
+        if scenario is Scenario.SINGLE_STREAM:
+            pipeline = replace(pipeline, serving=replace(pipeline.serving, workers=1))
+        settings = settings | {"min_duration_ms": 0, "min_query_count": count}
+        test = LoadGenTest(
+            scenario, settings, self._loaded_count, self._loaded_count, self._log_dir
+        )
+        timings = run_test(test, pipeline, self._link, Hooks())
+        issued_ns, end_ns, size = (
+            timings[:, TIMING_COLUMNS.index(name)] for name in ("issued_ns", "end_ns", "size")
+        )
+        log = read_detail_log(Path(self._log_dir) / layout.DETAIL_LOG)
+        return log, float(np.sum(size) / (end_ns.max() - issued_ns.min()) * 1e9)

@@ -1,0 +1,69 @@
+"""Trying the model out before anything is timed."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from spanbench.conf.inputs import format_shape
+from spanbench.datasets.base import Array
+from spanbench.errors import InputError, RunError, SpanbenchError
+from spanbench.harness.batching import Serving
+from spanbench.harness.executor import Pipeline
+from spanbench.harness.link import Link, describe_exception
+from spanbench.harness.pool import Sample
+from spanbench.harness.responder import check_row_count
+from spanbench.store.atomic import replacing
+
+SAVED_SAMPLES = 4
+MAX_SAVED_BYTES = 32_000_000
+
+
+def check_first_calls(pipeline: Pipeline, link: Link) -> Serving:
+    """Refuse a model whose answers cannot be sent, and notice one that writes to its inputs."""
+    serving = pipeline.serving
+    pipeline.pool.load([0])
+    for size in {1, min(2, serving.max_batch_size)}:
+        original = pipeline.pool.gather([0] * size)
+        batch = [array.copy() for array in original]
+        with link.model_call():
+            outputs = _call(pipeline, batch)
+        if size > 1:
+            check_row_count(pipeline.respond(outputs, [0] * size), size)
+        if any(a.tobytes() != b.tobytes() for a, b in zip(batch, original, strict=True)):
+            serving = replace(serving, copy_inputs=True)
+    if serving.copy_inputs:
+        link.note("the model writes to its input, so each batch is copied first; that is timed")
+    if any(output.dtype.kind == "f" and np.isnan(output).any() for output in outputs):
+        link.note("the model's output for the first sample holds NaN; check its inputs and --dtype")
+    return serving
+
+
+def save_outputs(pipeline: Pipeline, sample_count: int, path: Path, link: Link) -> None:
+    """Raw outputs for the first few samples, by which backends can be compared."""
+    indices = list(range(min(SAVED_SAMPLES, sample_count)))
+    pipeline.pool.load(indices)
+    saved: dict[str, Array] = {}
+    for index in indices:
+        with link.model_call():
+            outputs = _call(pipeline, pipeline.pool.gather([index]))
+        if sum(array.nbytes for array in [*saved.values(), *outputs]) > MAX_SAVED_BYTES:
+            break
+        saved |= {f"sample{index}_output{n}": out.copy() for n, out in enumerate(outputs)}
+    with replacing(path) as partial:
+        np.savez(partial, allow_pickle=False, **saved)
+
+
+def _call(pipeline: Pipeline, batch: Sample) -> Sample:
+    try:
+        outputs = pipeline.predict(batch)
+    except SpanbenchError:
+        raise
+    except Exception as error:
+        given = ", ".join(f"{format_shape(array.shape)} {array.dtype}" for array in batch)
+        raise RunError(f"on a batch of {given}, it raised {describe_exception(error)}") from error
+    if not outputs:
+        raise InputError("the model returned no array or tensor; return its outputs")
+    if odd := [output for output in outputs if output.dtype.kind not in "biufc"]:
+        raise InputError(f"the model returned {odd[0].dtype} values; its outputs must be numbers")
+    return outputs

@@ -1,0 +1,151 @@
+"""One LoadGen test, with its traps stepped around."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any, ParamSpec
+
+import mlperf_loadgen as lg
+import numpy as np
+
+from spanbench.conf.choices import Scenario
+from spanbench.datasets.base import Array
+from spanbench.harness.batching import batches_to_warm
+from spanbench.harness.executor import TIMING_COLUMNS, Executor, Pipeline
+from spanbench.harness.link import Link
+from spanbench.harness.sut import build_sut
+
+OFFLINE_SLACK = 1.1
+"""LoadGen makes the Offline query this much larger than the expected rate calls for."""
+WARM_UP_CALLS = 2
+"""For each shape: ONNX Runtime plans its memory on the second call, and TorchScript optimises."""
+WARM_UP_NS = 300_000_000
+
+_Params = ParamSpec("_Params")
+
+
+@dataclass(frozen=True)
+class LoadGenTest:
+    scenario: Scenario
+    settings: dict[str, Any]
+    """`TestSettings` fields."""
+    sample_count: int
+    loaded_count: int
+    log_dir: str
+    accuracy: bool = False
+
+    def samples_per_query(self) -> int:
+        settings = self.settings
+        if self.scenario is Scenario.MULTI_STREAM:
+            return int(settings["multi_stream_samples_per_query"])
+        if self.scenario is not Scenario.OFFLINE:
+            return 1
+        if settings.get("performance_issue_unique"):
+            return self.loaded_count
+        for_duration = (
+            OFFLINE_SLACK * (settings["min_duration_ms"] / 1000) * settings["offline_expected_qps"]
+        )
+        count: int = max(settings["min_query_count"], int(for_duration))
+        if settings.get("sample_concatenate_permutation"):
+            count += -count % self.loaded_count
+        return count
+
+
+class Hooks:
+    """Moments in a test, all outside the timed window."""
+
+    warm_up_ns = 0
+
+    def load(self, load_samples: Callable[[], None]) -> None:
+        load_samples()
+
+    def warming_up(self) -> None:
+        pass
+
+    def starting(self) -> None:
+        pass
+
+
+def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) -> Array:
+    """Returns a row of `TIMING_COLUMNS` for each batch, then its worker, in order of start."""
+    sut = build_sut(test.scenario, pipeline, link)
+
+    def load(indices: list[int]) -> None:
+        hooks.load(lambda: pipeline.pool.load(indices))
+        if not test.accuracy:
+            hooks.warming_up()
+            batches = batches_to_warm(
+                pipeline.pool, pipeline.serving, test.scenario, test.samples_per_query()
+            )
+            sut.on_each_worker(lambda executor: _warm_up(executor, batches, hooks.warm_up_ns))
+            # Or the collector would walk the framework's objects, mid-query, again and again.
+            gc.collect()
+            gc.freeze()
+        hooks.starting()
+        sut.start()
+
+    # The fast SUT gets plain lists, which saves an object for each sample.
+    sut_handle = lg.ConstructFastSUT(sut.callback, _guarded(sut.flush, link))
+    library = lg.ConstructQSL(
+        test.sample_count,
+        test.loaded_count,
+        _guarded(load, link),
+        _guarded(lambda _: pipeline.pool.unload(), link),
+    )
+    # With no such folder LoadGen returns as if it had run, and the process then crashes.
+    Path(test.log_dir).mkdir(parents=True, exist_ok=True)
+    logging = lg.LogSettings()
+    logging.log_output.outdir = test.log_dir
+    logging.enable_trace = False
+    # The empty name stops an `audit.config` in the working directory from overriding the test.
+    lg.StartTestWithLogSettings(sut_handle, library, _test_settings(test), logging, "")
+    lg.DestroyQSL(library)
+    lg.DestroyFastSUT(sut_handle)
+    sut.close()
+    return _merged_timings(sut.executors)
+
+
+def _test_settings(test: LoadGenTest) -> Any:
+    settings = lg.TestSettings()
+    settings.scenario = getattr(lg.TestScenario, test.scenario.value)
+    settings.mode = lg.TestMode.AccuracyOnly if test.accuracy else lg.TestMode.PerformanceOnly
+    for name, value in test.settings.items():
+        setattr(settings, name, value)
+    return settings
+
+
+def _warm_up(executor: Executor, batches: list[list[int]], at_least_ns: int) -> None:
+    for batch in batches:
+        executor.warm_up(batch)
+    deadline_ns = perf_counter_ns() + at_least_ns
+    calls = 1
+    while calls < WARM_UP_CALLS or perf_counter_ns() < deadline_ns:
+        for batch in batches:
+            executor.warm_up(batch)
+        calls += 1
+
+
+def _guarded(callback: Callable[_Params, None], link: Link) -> Callable[_Params, None]:
+    @wraps(callback)
+    def guarded(*args: _Params.args, **kwargs: _Params.kwargs) -> None:
+        try:
+            callback(*args, **kwargs)
+        except BaseException as error:
+            link.fail(error)
+
+    return guarded
+
+
+def _merged_timings(executors: list[Executor]) -> Array:
+    tables = [
+        np.frombuffer(executor.timings, dtype=np.int64).reshape(-1, len(TIMING_COLUMNS))
+        for executor in executors
+    ]
+    workers = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+    merged = np.column_stack([np.concatenate(tables), workers])
+    if len(tables) == 1:
+        return merged
+    return merged[np.argsort(merged[:, TIMING_COLUMNS.index("start_ns")], kind="stable")]

@@ -1,0 +1,57 @@
+"""A performance pass's result, from LoadGen's own log."""
+
+import math
+
+from spanbench.conf.choices import Scenario
+from spanbench.datasets.base import Array
+from spanbench.harness.calibration import Calibration
+from spanbench.harness.rules import LoadGenSettings
+from spanbench.harness.timed_pass import TimedOutcome
+from spanbench.harness.verdict import invalid_reasons
+from spanbench.store.detail_log import DetailLog, latencies_ns
+from spanbench.store.result import Performance
+
+# The summary file's headline for the streams is a plain percentile, which MLPerf does not report.
+_OFFICIAL_METRICS = {
+    Scenario.SINGLE_STREAM: ("early_stopping_latency_ss", "ns"),
+    Scenario.MULTI_STREAM: ("early_stopping_latency_ms", "ns"),
+    Scenario.SERVER: ("result_completed_samples_per_sec", "samples/s"),
+    Scenario.OFFLINE: ("result_samples_per_second", "samples/s"),
+}
+
+
+def read_performance(
+    log: DetailLog,
+    batches: dict[str, Array],
+    outcome: TimedOutcome,
+    loadgen: LoadGenSettings,
+    calibration: Calibration,
+) -> Performance:
+    metric, unit = _OFFICIAL_METRICS[loadgen.scenario]
+    samples = int(batches["size"].sum())
+    duration_s = float(batches["end_ns"].max() - batches["issued_ns"].min()) / 1e9
+    value = _measured(log.values.get(metric))
+    rate = _measured(log.values.get("result_qps_with_loadgen_overhead")) if unit == "ns" else value
+    reasons = invalid_reasons(log, loadgen, calibration, duration_s)
+    return Performance(
+        valid=not reasons,
+        reasons=reasons,
+        metric=metric,
+        value=value,
+        unit=unit,
+        # LoadGen logs no rate for MultiStream.
+        samples_per_second=rate or samples / duration_s,
+        latency_ns=latencies_ns(log, loadgen.scenario),
+        queries=log.values["result_query_count"],
+        samples=samples,
+        duration_s=duration_s,
+        mean_batch_size=samples / len(batches["size"]),
+        load_s=outcome.load_s,
+        peak_memory_bytes=outcome.peak_memory_bytes,
+        traced=outcome.traced is not None,
+    )
+
+
+def _measured(value: float | None) -> float | None:
+    """LoadGen logs 0 or `inf` for what it had too few queries to work out."""
+    return value if value and math.isfinite(value) else None

@@ -1,0 +1,84 @@
+"""The samples that LoadGen has loaded, laid out so that most batches are views and not copies."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from spanbench.datasets.base import Array
+
+Sample = Sequence[Array]
+_ALIGNMENT_BYTES = 64
+"""Below this, some frameworks copy an input before they use it."""
+
+
+@dataclass
+class Group:
+    """Samples of one shape, stacked in the order that LoadGen loaded them.
+
+    MultiStream and Offline queries are runs of that order.
+    """
+
+    indices: list[int]
+    arrays: list[Array]
+
+
+class SamplePool:
+    def __init__(self, load_sample: Callable[[int], Sample], copy_inputs: bool = False) -> None:
+        self._load_sample = load_sample
+        self._copy_inputs = copy_inputs
+        self._row_of: dict[int, int] = {}
+        self.order: list[int] = []
+        self.groups: list[Group] = []
+        # The SUT holds on to these two dictionaries, so they are refilled and never replaced.
+        self.group_of: dict[int, int] = {}
+        self.alone: dict[int, Sample] = {}
+        """Each sample as a batch of one."""
+
+    def load(self, indices: list[int]) -> None:
+        """`indices` can hold duplicates: MultiStream pads its last query with them."""
+        self.unload()
+        self.order = indices
+        by_shape: dict[object, list[tuple[int, Sample]]] = {}
+        for index in indices:
+            sample = self._load_sample(index)
+            by_shape.setdefault(tuple(array.shape for array in sample), []).append((index, sample))
+        for members in by_shape.values():
+            self._add_group(members)
+
+    def unload(self) -> None:
+        for contents in (self.groups, self.group_of, self.alone, self._row_of):
+            contents.clear()
+
+    def gather(self, indices: list[int]) -> Sample:
+        """The batch of these samples, which all have one shape."""
+        first = indices[0]
+        group, start = self.groups[self.group_of[first]], self._row_of[first]
+        end = start + len(indices)
+        if group.indices[start:end] == indices and not self._copy_inputs:
+            return [array[start:end] for array in group.arrays]
+        rows = [self._row_of[index] for index in indices]
+        return [array.take(rows, axis=0) for array in group.arrays]
+
+    def _add_group(self, members: list[tuple[int, Sample]]) -> None:
+        group = Group(
+            [index for index, _ in members],
+            [_aligned_empty((len(members), *array.shape), array.dtype) for array in members[0][1]],
+        )
+        # Emptied as it is copied, so that the set is never in memory twice.
+        while members:
+            index, sample = members.pop()
+            row = len(members)
+            for stacked, array in zip(group.arrays, sample, strict=True):
+                stacked[row] = array
+            self.group_of[index], self._row_of[index] = len(self.groups), row
+            self.alone[index] = tuple(stacked[row : row + 1] for stacked in group.arrays)
+        self.groups.append(group)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    size_bytes = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size_bytes + _ALIGNMENT_BYTES, dtype=np.uint8)
+    skip = -memory.ctypes.data % _ALIGNMENT_BYTES
+    return memory[skip : skip + size_bytes].view(dtype).reshape(shape)

@@ -1,0 +1,204 @@
+"""What the first child does: all that is slow or can go wrong before timing, then calibration."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from spanbench.agents.base import ModelRequest
+from spanbench.agents.choice import backend_for_object, check_backend, get_backend
+from spanbench.conf.choices import Scenario
+from spanbench.conf.inputs import InputSpec
+from spanbench.conf.manifest import Source
+from spanbench.datasets.base import Dataset, DatasetRequest
+from spanbench.errors import InputError
+from spanbench.harness.batching import Serving
+from spanbench.harness.calibration import Calibration, Calibrator, ServerLoad
+from spanbench.harness.first_calls import check_first_calls, save_outputs
+from spanbench.harness.link import Link, Phase
+from spanbench.harness.pool import Sample
+from spanbench.harness.system import (
+    SystemSpec,
+    build_pipeline,
+    load_agent,
+    open_dataset,
+    sample_loader,
+)
+from spanbench.models.artifact import Artifact
+from spanbench.models.factory import call_factory
+from spanbench.models.fetch import fetch
+from spanbench.models.signature import apply_given_inputs, check_sample, inputs_like
+from spanbench.models.to_onnx import to_onnx
+
+MAX_LOADED_SAMPLES = 1024
+MAX_LOADED_BYTES = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class PrepareJob:
+    source: dict[str, Any]
+    backend: str | None
+    device: str
+    dtype: str | None
+    threads: int
+    options: dict[str, str]
+    fixed_batch_size: int | None
+    dataset: str
+    data: DatasetRequest
+    serving: Serving
+    batch_size_is_set: bool
+    """By the user or the scenario, so that a model's fixed size may not raise it."""
+    scenario: Scenario
+    samples_per_query: int
+    server_load: ServerLoad
+    loaded_count: int | None
+    performance: bool
+    accuracy: bool
+    outputs_path: str
+    scratch: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    system: SystemSpec
+    dtype: str | None
+    gpu_name: str | None
+    versions: dict[str, str]
+    dataset_size: int
+    sample_count: int
+    loaded_count: int
+    data_fingerprint: str
+    load_s: float
+    """About how long a later child will take to load the model."""
+    sample_load_s: float
+    calibration: Calibration
+
+
+def prepare(job: PrepareJob, link: Link) -> Prepared:
+    start_s = perf_counter()
+    link.begin(Phase("fetching the model"))
+    artifact = fetch(Source(**job.source))
+    backend = job.backend or backend_for_object(call_factory(artifact.path, artifact.entry))
+    check_backend(backend, job.options)
+    fetch_s = perf_counter() - start_s
+
+    data = replace(job.data, inputs=apply_given_inputs(artifact.inputs, job.data.inputs))
+    dataset = open_dataset(job.dataset, data)
+    sample_count, loaded_count = _sample_counts(job, dataset, link)
+    inputs = data.inputs or inputs_like(dataset.load(0))
+    needed = sample_count if job.accuracy else loaded_count
+    data_fingerprint, examples = _read_samples(dataset, job.dataset, inputs, needed, link)
+    artifact = replace(artifact, inputs=inputs, batch_size=_fixed_batch_size(job, artifact))
+    if artifact.format not in get_backend(backend).formats:
+        link.begin(Phase("converting the model to ONNX"))
+        artifact = to_onnx(artifact, job.dtype, examples)
+
+    link.begin(Phase("loading the model"))
+    start_s = perf_counter()
+    request = ModelRequest(artifact, job.device, job.dtype, job.threads, job.options)
+    agent = load_agent(backend, request)
+    load_s = perf_counter() - start_s + (fetch_s if artifact.format == "factory" else 0)
+    for note in [*getattr(dataset, "notes", ()), *getattr(agent, "notes", ())]:
+        link.note(note)
+
+    link.begin(Phase("calling the model for the first time"))
+    load_sample = sample_loader(dataset, artifact.inputs, link)
+    serving = _fit_batches(job, artifact.batch_size, link)
+    serving = check_first_calls(build_pipeline(agent, dataset, load_sample, serving), link)
+    start_s = perf_counter()
+    load_sample(0)
+    sample_load_s = perf_counter() - start_s
+    pipeline = build_pipeline(agent, dataset, load_sample, serving)
+    save_outputs(pipeline, min(needed, loaded_count), Path(job.outputs_path), link)
+
+    link.begin(Phase("calibrating"))
+    calibration = _calibrate(job, Calibrator(pipeline, link, loaded_count, job.scratch))
+    return Prepared(
+        # The device is now the one found, so that no later pass can land on another.
+        SystemSpec(backend, replace(request, device=agent.device), job.dataset, data, serving),
+        agent.dtype,
+        getattr(agent, "gpu_name", None),
+        _versions(get_backend(backend).requires),
+        len(dataset),
+        sample_count,
+        loaded_count,
+        data_fingerprint,
+        load_s,
+        sample_load_s,
+        calibration,
+    )
+
+
+def _sample_counts(job: PrepareJob, dataset: Dataset, link: Link) -> tuple[int, int]:
+    """How many samples the run uses, and how many LoadGen holds in memory at once."""
+    if not len(dataset):
+        raise InputError(f"{job.dataset} has no samples")
+    if (job.data.count or 0) > len(dataset):
+        link.note(f"{job.dataset} has only {len(dataset):,} samples, so all of them are used")
+    sample_count = min(job.data.count or len(dataset), len(dataset))
+    sample_bytes = max(1, sum(np.asarray(array).nbytes for array in dataset.load(0)))
+    fitting = min(MAX_LOADED_SAMPLES, max(1, MAX_LOADED_BYTES // sample_bytes))
+    return sample_count, min(sample_count, job.loaded_count or fitting)
+
+
+def _read_samples(
+    dataset: Dataset, name: str, inputs: tuple[InputSpec, ...], count: int, link: Link
+) -> tuple[str, list[Sample]]:
+    """Read every sample that will run, so that a bad one is named now and caches are full.
+
+    Returns their fingerprint, and one sample of each shape.
+    """
+    link.begin(Phase("checking samples", steps=count))
+    digest = hashlib.sha256()
+    by_shape: dict[object, Sample] = {}
+    for index in range(count):
+        sample = [np.asarray(array) for array in dataset.load(index)]
+        check_sample(inputs, sample, name)
+        for array in sample:
+            digest.update(array.tobytes())
+        by_shape.setdefault(
+            tuple(array.shape for array in sample),
+            [
+                array.astype(spec.dtype, copy=False)
+                for array, spec in zip(sample, inputs, strict=True)
+            ],
+        )
+        link.step()
+    digest.update(np.asarray(getattr(dataset, "labels", ())[:count]).tobytes())
+    return digest.hexdigest(), list(by_shape.values())
+
+
+def _fixed_batch_size(job: PrepareJob, artifact: Artifact) -> int | None:
+    if artifact.batch_size and job.fixed_batch_size not in (None, artifact.batch_size):
+        raise InputError(
+            f"batch_size: the file fixes it at {artifact.batch_size}; remove it from the manifest"
+        )
+    return artifact.batch_size or job.fixed_batch_size
+
+
+def _fit_batches(job: PrepareJob, fixed_size: int | None, link: Link) -> Serving:
+    serving = job.serving
+    if fixed_size is None:
+        return serving
+    if serving.max_batch_size != 1 or fixed_size != 1:
+        padded = "" if fixed_size == 1 else "; smaller ones are padded, at the full cost"
+        link.note(f"the model takes only batches of {fixed_size}{padded}")
+    largest = min(serving.max_batch_size, fixed_size) if job.batch_size_is_set else fixed_size
+    return replace(serving, max_batch_size=largest, padded_sizes=(fixed_size,))
+
+
+def _calibrate(job: PrepareJob, calibrator: Calibrator) -> Calibration:
+    if job.scenario is Scenario.SERVER:
+        return calibrator.server(job.server_load, verify=job.performance)
+    if job.scenario is Scenario.OFFLINE:
+        return calibrator.offline()
+    return calibrator.stream(job.scenario, job.samples_per_query)
+
+
+def _versions(modules: tuple[str, ...]) -> dict[str, str]:
+    distributions = packages_distributions() if modules else {}
+    return {name: version(name) for module in modules for name in distributions.get(module, ())}

@@ -1,0 +1,135 @@
+"""LoadGen's settings before calibration: flags beat user.conf, which beats the rules."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlperf_loadgen as lg
+
+from spanbench.conf.choices import Rules, Scenario
+from spanbench.conf.settings import RunSettings, flag_for
+from spanbench.conf.user_conf import UserConf, field_for, loadgen_fields
+from spanbench.errors import InputError
+
+QUICK_DURATION_MS = 10_000
+_EARLY_STOPPING_RISK = 0.01
+
+
+@dataclass
+class LoadGenSettings:
+    """`TestSettings` fields, each with where its value came from."""
+
+    scenario: Scenario
+    values: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+
+    def set(self, source: str, **values: Any) -> None:
+        self.values |= values
+        self.sources |= dict.fromkeys(values, source)
+
+    def fill(self, source: str, **values: Any) -> None:
+        """Set those of `values` that the user has not."""
+        self.set(source, **{name: values[name] for name in values if not self.from_user(name)})
+
+    def from_user(self, name: str) -> bool:
+        return self.sources.get(name) in ("flag", "user.conf")
+
+    def copy(self) -> "LoadGenSettings":
+        return LoadGenSettings(self.scenario, dict(self.values), dict(self.sources))
+
+
+def early_stopping_minimum(scenario: Scenario, percentile: float, late: int = 0) -> int:
+    """The fewest queries from which LoadGen is 99% sure of a percentile.
+
+    The stream scenarios always allow for one query above it; Server for those that were late.
+    """
+    above = late if scenario is Scenario.SERVER else 1
+
+    def is_enough(count: int) -> bool:
+        chance_of_so_few = sum(
+            math.exp(
+                math.lgamma(count + 1)
+                - math.lgamma(k + 1)
+                - math.lgamma(count - k + 1)
+                + k * math.log(1 - percentile)
+                + (count - k) * math.log(percentile)
+            )
+            for k in range(above + 1)
+        )
+        return chance_of_so_few <= _EARLY_STOPPING_RISK
+
+    too_few, enough = above, 2 * above + 2
+    while not is_enough(enough):
+        too_few, enough = enough, 2 * enough
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if is_enough(middle) else (middle, enough)
+    return enough
+
+
+def resolve_rules(
+    settings: RunSettings, conf_name: str, user_conf: UserConf | None
+) -> tuple[LoadGenSettings, list[str]]:
+    """The settings, and notes on what the user gave that has no effect."""
+    scenario = settings.scenario
+    loadgen = LoadGenSettings(scenario)
+    official = settings.rules is Rules.MLPERF
+    loadgen.set("rules", **_built_in_rules(conf_name if official else "*", scenario))
+    if not official:
+        loadgen.set("rules", min_duration_ms=QUICK_DURATION_MS, min_query_count=1)
+        if scenario is Scenario.SERVER:
+            loadgen.set("calibration", server_target_latency_ns=None)
+    notes: list[str] = []
+    if user_conf:
+        loadgen.set("user.conf", **user_conf.settings(conf_name, scenario))
+        notes += filter(None, [user_conf.note_on_unused_lines(conf_name, scenario)])
+    notes += _apply_flags(loadgen, settings)
+    if scenario is not Scenario.OFFLINE:
+        percentile = loadgen.values[field_for("target_latency_percentile", scenario)]
+        needed = early_stopping_minimum(scenario, percentile)
+        loadgen.fill("rules", min_query_count=max(needed, loadgen.values["min_query_count"]))
+    _refuse_what_crashes_loadgen(loadgen)
+    return loadgen, notes
+
+
+def _built_in_rules(conf_name: str, scenario: Scenario) -> dict[str, Any]:
+    rules = lg.TestSettings()
+    # Type 0 reads the rules compiled into LoadGen, and can be repeated.
+    rules.FromConfig("", conf_name, scenario.value, 0)
+    return {name: getattr(rules, name) for name in loadgen_fields(scenario)}
+
+
+def _apply_flags(loadgen: LoadGenSettings, settings: RunSettings) -> list[str]:
+    scenario = settings.scenario
+    if settings.duration:
+        loadgen.set("flag", min_duration_ms=max(1, round(settings.duration * 1000)))
+    bound_ns = settings.max_latency_ms and max(1, round(settings.max_latency_ms * 1e6))
+    notes = []
+    for name, value, key, scenarios in (
+        ("qps", settings.qps, "target_qps", (Scenario.SERVER, Scenario.OFFLINE)),
+        ("max_latency_ms", bound_ns, "target_latency", (Scenario.SERVER,)),
+        (
+            "samples_per_query",
+            settings.samples_per_query,
+            "samples_per_query",
+            (Scenario.MULTI_STREAM,),
+        ),
+    ):
+        if value and scenario in scenarios:
+            loadgen.set("flag", **{field_for(key, scenario): value})
+        elif value:
+            notes.append(f"{flag_for(name)} is ignored: it is for {' and '.join(scenarios)}")
+    return notes
+
+
+def _refuse_what_crashes_loadgen(loadgen: LoadGenSettings) -> None:
+    values = loadgen.values
+    if values["use_token_latencies"]:
+        raise InputError(
+            "use_token_latencies needs a model that generates tokens; set it to 0 in user.conf"
+        )
+    if values["min_query_count"] == 0:
+        # With no duration either, or too short a one, LoadGen would have no query and crash.
+        values["min_query_count"] = 1
+    if values["performance_issue_same"] and values["performance_issue_unique"]:
+        raise InputError("user.conf sets performance_issue_same and _unique; keep only one")

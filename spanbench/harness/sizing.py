@@ -1,0 +1,175 @@
+"""From calibration to LoadGen's hints and counts, within a memory budget."""
+
+import math
+from dataclasses import dataclass
+
+import psutil
+
+from spanbench.conf.choices import Scenario
+from spanbench.conf.user_conf import field_for
+from spanbench.errors import InputError
+from spanbench.harness.batching import Serving
+from spanbench.harness.calibration import Calibration
+from spanbench.harness.loadgen import OFFLINE_SLACK
+from spanbench.harness.rules import QUICK_DURATION_MS, LoadGenSettings
+from spanbench.harness.server_load import round_down
+
+QUERY_BUDGET_BYTES = 1_000_000_000
+# Measured as peak resident memory, with the harness's own id lists and timings.
+_QUERY_BYTES = 480
+_MULTI_STREAM_SAMPLE_BYTES = 70
+_OFFLINE_SAMPLE_BYTES = 170
+_OFFLINE_BATCH_BYTES = 110
+_STREAM_SLACK = 2
+"""LoadGen builds this many times the queries that the expected latency calls for."""
+OFFLINE_HEADROOM = 1.15
+"""Finishing early makes Offline INVALID and finishing late costs nothing, so aim high."""
+_BACKLOG_S = 5
+_BACKLOG_SHARE = 0.02
+_TRACED_PASS_S = 5
+_TRACED_QUERIES = (8, 500)
+
+
+@dataclass(frozen=True)
+class Sized:
+    loadgen: LoadGenSettings
+    expected_s: float
+    notes: list[str]
+
+
+def size_performance(base: LoadGenSettings, calibration: Calibration, serving: Serving) -> Sized:
+    loadgen = _with_hints(base, calibration, serving)
+    notes = _fit_memory(loadgen, serving)
+    if loadgen.scenario is Scenario.SERVER:
+        notes += _check_server_load(loadgen, calibration)
+    return Sized(loadgen, _expected_s(loadgen, calibration), notes)
+
+
+def size_accuracy(
+    base: LoadGenSettings, calibration: Calibration, serving: Serving, sample_count: int
+) -> Sized:
+    """LoadGen ignores counts and durations here, but still paces Server."""
+    loadgen, rate = _with_hints(base, calibration, serving), calibration.samples_per_second
+    loadgen.set("default", performance_issue_same=False, performance_issue_unique=False)
+    if loadgen.scenario is Scenario.SERVER:
+        loadgen.fill("calibration", server_target_qps=rate)
+        rate = min(rate, loadgen.values["server_target_qps"])
+    return Sized(loadgen, sample_count / rate, [])
+
+
+def size_traced(
+    scored: LoadGenSettings, calibration: Calibration, serving: Serving, queries: int | None
+) -> Sized:
+    """A short pass of the same scenario. In Offline, `queries` counts samples, as LoadGen's do."""
+    loadgen = scored.copy()
+    if queries is None:
+        per_second = loadgen.values.get("server_target_qps", 1e9 / calibration.query_ns)
+        fewest, most = _TRACED_QUERIES
+        queries = round(min(most, max(fewest, _TRACED_PASS_S * per_second)))
+        if loadgen.scenario is Scenario.OFFLINE:
+            queries = queries // 2 * serving.max_batch_size * serving.workers
+    loadgen.set(
+        "default",
+        min_query_count=queries,
+        min_duration_ms=0,
+        max_query_count=0,
+        max_duration_ms=0,
+        sample_concatenate_permutation=False,
+        performance_issue_unique=False,
+    )
+    return Sized(loadgen, _expected_s(loadgen, calibration), _fit_memory(loadgen, serving))
+
+
+def _with_hints(
+    base: LoadGenSettings, calibration: Calibration, serving: Serving
+) -> LoadGenSettings:
+    loadgen, scenario = base.copy(), base.scenario
+    if scenario is Scenario.OFFLINE:
+        rate = calibration.samples_per_second * OFFLINE_HEADROOM
+        loadgen.fill("calibration", offline_expected_qps=float(f"{rate:.4g}"))
+        at_once = serving.max_batch_size * serving.workers
+        if loadgen.values["min_query_count"] < at_once:
+            loadgen.fill("calibration", min_query_count=at_once)
+    elif scenario is Scenario.SERVER:
+        loadgen.fill("calibration", server_target_qps=calibration.server_qps)
+        if loadgen.values["server_target_latency_ns"] is None:
+            loadgen.set("calibration", server_target_latency_ns=calibration.server_bound_ns)
+    else:
+        hint = {field_for("target_latency", scenario): max(1, round(calibration.query_ns))}
+        loadgen.fill("calibration", **hint)
+    return loadgen
+
+
+def _query_rate_and_bytes(loadgen: LoadGenSettings, serving: Serving) -> tuple[float, float]:
+    """How many queries LoadGen builds for each second of the run, and the memory for each."""
+    values, scenario = loadgen.values, loadgen.scenario
+    if scenario is Scenario.OFFLINE:
+        sample_bytes = _OFFLINE_SAMPLE_BYTES + _OFFLINE_BATCH_BYTES / serving.max_batch_size
+        return OFFLINE_SLACK * values["offline_expected_qps"], sample_bytes
+    if scenario is Scenario.SERVER:
+        return values["server_target_qps"], _QUERY_BYTES
+    extra_samples = values.get("multi_stream_samples_per_query", 1) - 1
+    return (
+        _STREAM_SLACK * 1e9 / values[field_for("target_latency", scenario)],
+        _QUERY_BYTES + extra_samples * _MULTI_STREAM_SAMPLE_BYTES,
+    )
+
+
+def _fit_memory(loadgen: LoadGenSettings, serving: Serving) -> list[str]:
+    """LoadGen builds every query before it starts, and aborts if they do not fit."""
+    rate, query_bytes = _query_rate_and_bytes(loadgen, serving)
+    duration_s, min_queries = (
+        loadgen.values["min_duration_ms"] / 1000,
+        loadgen.values["min_query_count"],
+    )
+    needed_bytes = max(rate * duration_s, min_queries) * query_bytes
+    if needed_bytes <= QUERY_BUDGET_BYTES:
+        return []
+    needs = f"LoadGen's pre-built queries would take {needed_bytes / 1e9:,.1f} GB"
+    fitting_s = max(0.001, round_down(QUERY_BUDGET_BYTES / query_bytes / rate))
+    count_fits = min_queries * query_bytes <= QUERY_BUDGET_BYTES
+    is_quick = duration_s * 1000 == QUICK_DURATION_MS and not loadgen.from_user("min_duration_ms")
+    if is_quick and count_fits:
+        loadgen.set("calibration", min_duration_ms=round(fitting_s * 1000))
+        return [f"the run is shortened to {fitting_s:g} s: for {duration_s:g} s, {needs}"]
+    fix = f"use --duration {fitting_s:g}" if count_fits else "ask for fewer or smaller queries"
+    available_bytes = psutil.virtual_memory().available
+    if needed_bytes > 0.8 * available_bytes:
+        raise InputError(f"{needs}, and {available_bytes / 1e9:,.1f} GB is free; {fix}")
+    return [f"{needs}; to stay within 1 GB, {fix}"]
+
+
+def _check_server_load(loadgen: LoadGenSettings, calibration: Calibration) -> list[str]:
+    values, capacity = loadgen.values, calibration.samples_per_second
+    qps, bound_s = values["server_target_qps"], values["server_target_latency_ns"] / 1e9
+    # A backlog this deep is INVALID for sure, and working it off could take hours.
+    backlog = max(
+        capacity * max(_BACKLOG_S, 2 * bound_s),
+        _BACKLOG_SHARE * min(qps, capacity) * values["min_duration_ms"] / 1000,
+        10,
+    )
+    loadgen.fill("calibration", server_max_async_queries=math.ceil(backlog))
+    if calibration.query_ns / 1e9 > bound_s:
+        return [
+            f"one query alone takes {calibration.query_ns / 1e6:.3g} ms, over the bound of "
+            f"{bound_s * 1000:g} ms, so expect INVALID"
+        ]
+    if qps > capacity:
+        return [
+            f"{qps:g} queries/s is over the {capacity:.3g} measured flat out, so expect INVALID"
+        ]
+    return []
+
+
+def _expected_s(loadgen: LoadGenSettings, calibration: Calibration) -> float:
+    values, capacity = loadgen.values, calibration.samples_per_second
+    duration_s: float = values["min_duration_ms"] / 1000
+    queries: int = values["min_query_count"]
+    if loadgen.scenario is Scenario.OFFLINE:
+        expected_qps: float = values["offline_expected_qps"]
+        return max(queries, OFFLINE_SLACK * duration_s * expected_qps) / capacity
+    if loadgen.scenario is Scenario.SERVER:
+        qps: float = values["server_target_qps"]
+        return max(duration_s, queries / qps)
+    samples_per_query: int = values.get("multi_stream_samples_per_query", 1)
+    return max(duration_s, queries * samples_per_query / capacity)

@@ -1,0 +1,199 @@
+"""Running a task in a fresh process, and ending promptly whatever happens to it."""
+
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter_ns, time_ns
+from typing import Any, NoReturn, Protocol, TypeVar, get_type_hints
+
+import psutil
+
+from spanbench.errors import InputError, RunError
+from spanbench.harness.board import Board, create_board
+from spanbench.harness.child import DUMP_STACKS_SIGNAL
+from spanbench.harness.link import Link, Phase
+from spanbench.harness.wire import decode, encode
+
+POLL_S = 0.5
+_STACK_DUMP_S = 1.0
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+
+_Job = TypeVar("_Job")
+_Outcome = TypeVar("_Outcome")
+
+
+class Listener(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def progress(self, label: str, fraction: float | None, detail: str) -> None: ...
+
+
+@dataclass
+class Supervisor:
+    logs: Path
+    scratch: Path
+    listener: Listener
+    threads: int
+    timeout_s: float
+    load_timeout_s: float
+    memory: list[tuple[int, int]] = field(default_factory=list)
+    """The latest child's resident bytes, by Unix time in ns."""
+
+    def run(self, name: str, task: Callable[[_Job, Link], _Outcome], job: _Job) -> _Outcome:
+        """`task(job, link)` in a child whose output goes to `logs/NAME.log`."""
+        job_path, log_path = self.scratch / f"{name}.json", self.logs / f"{name}.log"
+        job_path.write_text(encode(job), encoding="utf-8")
+        self.memory = []
+        with ExitStack() as stack:
+            events, events_for_child = os.pipe()
+            lifeline_for_child, lifeline = os.pipe()
+            board = create_board()
+            for_child = (events_for_child, board, lifeline_for_child)
+            for descriptor in (events, lifeline, *for_child):
+                stack.callback(os.close, descriptor)
+            process = subprocess.Popen(
+                # -P keeps the user's files in the working directory from shadowing modules.
+                [
+                    *(sys.executable, "-P", "-m", "spanbench.harness.child"),
+                    *(f"{task.__module__}:{task.__name__}", str(job_path), *map(str, for_child)),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=stack.enter_context(log_path.open("ab")),
+                stderr=subprocess.STDOUT,
+                env=self._environment(),
+                pass_fds=for_child,
+                # Out of Ctrl-C's reach, which would crash LoadGen, and killable with its children.
+                start_new_session=True,
+            )
+            stack.callback(_kill_group, process)
+            fields = _Watch(self, process, events, Board(board), log_path).until_done()
+        outcome: _Outcome = decode(get_type_hints(task)["return"], fields)
+        return outcome
+
+    def _environment(self) -> dict[str, str]:
+        threads = dict.fromkeys(_THREAD_VARIABLES, str(self.threads))
+        return {**os.environ, **threads, **_NO_TELEMETRY, "PYTHONUNBUFFERED": "1"}
+
+
+class _Watch:
+    """Sleeps on the child's pipe, and looks at its board twice a second."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        process: "subprocess.Popen[bytes]",
+        events: int,
+        board: Board,
+        log_path: Path,
+    ) -> None:
+        self._supervisor = supervisor
+        self._process = process
+        self._events = events
+        self._board = board
+        self._log_path = log_path
+        self._unread = b""
+        self._phase = Phase("starting")
+        self._phase_start_ns = self._last_progress_ns = perf_counter_ns()
+        self._counts = (0, 0)
+
+    def until_done(self) -> Any:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._events, selectors.EVENT_READ)
+            while True:
+                # Not the pipe's end, because a process that the model forked may hold it open.
+                exited = self._process.poll() is not None
+                if selector.select(0 if exited else POLL_S):
+                    for event in self._read_events():
+                        if "outcome" in event:
+                            return event["outcome"]
+                        self._handle(event)
+                elif exited:
+                    self._fail(_describe_exit(self._process.returncode))
+                self._show_progress()
+                self._check_for_hang()
+                self._sample_memory()
+
+    def _read_events(self) -> list[dict[str, Any]]:
+        *lines, self._unread = (self._unread + os.read(self._events, 65536)).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def _handle(self, event: dict[str, Any]) -> None:
+        if "note" in event:
+            self._supervisor.listener.note(event["note"])
+        elif "phase" in event:
+            self._phase = Phase(**event["phase"])
+            self._phase_start_ns = self._last_progress_ns = perf_counter_ns()
+            self._supervisor.listener.progress(self._phase.label, None, "")
+        elif event["bad_input"]:
+            raise InputError(event["error"])
+        else:
+            self._fail(event["error"])
+
+    def _show_progress(self) -> None:
+        phase, completed = self._phase, self._board.completed()
+        fraction, detail = None, ""
+        if phase.steps:
+            fraction = self._board.steps() / phase.steps
+        elif phase.samples:
+            fraction, detail = completed / phase.samples, f"{completed:,} samples"
+        elif phase.expected_s:
+            elapsed_s = (perf_counter_ns() - self._phase_start_ns) / 1e9
+            fraction, detail = min(0.99, elapsed_s / phase.expected_s), f"{completed:,} samples"
+        self._supervisor.listener.progress(phase.label, fraction, detail)
+
+    def _check_for_hang(self) -> None:
+        now_ns, limits = perf_counter_ns(), self._supervisor
+        counts = (self._board.steps(), self._board.completed())
+        if counts != self._counts:
+            self._counts, self._last_progress_ns = counts, now_ns
+        if (busy_since_ns := self._board.busy_since_ns()) is not None:
+            if now_ns - busy_since_ns > limits.timeout_s * 1e9:
+                self._hung(f"the model gave no answer for {limits.timeout_s:g} s", "--timeout")
+        elif now_ns - self._last_progress_ns > limits.load_timeout_s * 1e9:
+            self._hung(f"nothing happened for {limits.load_timeout_s:g} s", "--load-timeout")
+
+    def _sample_memory(self) -> None:
+        with suppress(psutil.Error):
+            if resident_bytes := psutil.Process(self._process.pid).memory_info().rss:
+                self._supervisor.memory.append((time_ns(), resident_bytes))
+
+    def _hung(self, cause: str, flag: str) -> NoReturn:
+        self._process.send_signal(DUMP_STACKS_SIGNAL)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STACK_DUMP_S)
+        raise RunError(
+            f"{self._phase.label} timed out: {cause}; if it is only slow, raise {flag}; "
+            f"{self._log_path} shows where it was"
+        )
+
+    def _fail(self, cause: str) -> NoReturn:
+        raise RunError(f"{self._phase.label} failed: {cause}; details are in {self._log_path}")
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"the process exited with status {status} before it had finished"
+    if -status == signal.SIGKILL:
+        return "the process was killed (SIGKILL), most often for want of memory"
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    return f"the process crashed with {name} ({signal.strsignal(-status)})"
+
+
+def _kill_group(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

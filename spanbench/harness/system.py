@@ -1,0 +1,70 @@
+"""A prepared model and its data: all that a child needs to load them again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from spanbench.agents.base import Agent, Backend, ModelRequest
+from spanbench.conf.inputs import InputSpec
+from spanbench.conf.registry import load_plugin
+from spanbench.datasets.base import Dataset, DatasetRequest
+from spanbench.errors import InputError
+from spanbench.harness.batching import Serving, padding
+from spanbench.harness.executor import Pipeline
+from spanbench.harness.link import Link
+from spanbench.harness.pool import Sample, SamplePool
+
+
+@dataclass(frozen=True)
+class SystemSpec:
+    backend: str
+    model: ModelRequest
+    dataset: str
+    data: DatasetRequest
+    serving: Serving
+
+
+def open_dataset(name: str, request: DatasetRequest) -> Dataset:
+    dataset: Dataset = load_plugin("dataset", name)(request)
+    return dataset
+
+
+def load_agent(backend_name: str, request: ModelRequest) -> Agent:
+    """Whatever the backend, a model that is not where it was asked to be is refused."""
+    backend: Backend = load_plugin("backend", backend_name)
+    agent = backend.load(request)
+    if request.device != "auto" and agent.device not in (request.device, f"{request.device}:0"):
+        raise InputError(
+            f"--device {request.device}: {backend_name} put the model on {agent.device}; "
+            "choose another --device or --backend"
+        )
+    if request.dtype not in (None, agent.dtype):
+        raise InputError(
+            f"--dtype {request.dtype}: {backend_name} runs this model in "
+            f"{agent.dtype or 'a type that it does not report'}; drop --dtype"
+        )
+    return agent
+
+
+def sample_loader(
+    dataset: Dataset, inputs: tuple[InputSpec, ...], link: Link
+) -> Callable[[int], Sample]:
+    def load(index: int) -> Sample:
+        sample = zip(dataset.load(index), inputs, strict=True)
+        link.step()
+        return [np.asarray(array, dtype=spec.dtype) for array, spec in sample]
+
+    return load
+
+
+def build_pipeline(
+    agent: Agent, dataset: Dataset, load_sample: Callable[[int], Sample], serving: Serving
+) -> Pipeline:
+    pads = serving.padded_sizes not in ((), (1,))
+    return Pipeline(
+        SamplePool(load_sample, serving.copy_inputs),
+        padding(agent.predict, serving) if pads else agent.predict,
+        dataset.respond,
+        serving,
+    )

@@ -1,0 +1,97 @@
+"""What a timed child does: load, run one LoadGen test, save the raw numbers."""
+
+import resource
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from spanbench.harness.link import Link, Phase
+from spanbench.harness.loadgen import WARM_UP_NS, Hooks, LoadGenTest, run_test
+from spanbench.harness.system import (
+    SystemSpec,
+    build_pipeline,
+    load_agent,
+    open_dataset,
+    sample_loader,
+)
+from spanbench.harness.tracing import Traced, TraceJob, Tracing
+from spanbench.tracer.recorder import wall_clock_offset_ns
+
+
+@dataclass(frozen=True)
+class TimedJob:
+    system: SystemSpec
+    test: LoadGenTest
+    phase: Phase
+    timings_path: str
+    trace: TraceJob | None = None
+
+
+@dataclass(frozen=True)
+class TimedOutcome:
+    load_s: float
+    peak_memory_bytes: int
+    wall_clock_offset_ns: int
+    traced: Traced | None
+
+
+class _TimedHooks(Hooks):
+    warm_up_ns = WARM_UP_NS
+
+    def __init__(self, job: TimedJob, link: Link, tracing: Tracing) -> None:
+        self._job, self._link, self._tracing = job, link, tracing
+
+    def load(self, load_samples: Callable[[], None]) -> None:
+        self._link.begin(Phase("loading samples", steps=self._job.test.loaded_count))
+        with self._tracing.loading("load samples"):
+            load_samples()
+
+    def warming_up(self) -> None:
+        self._link.begin(Phase("warming up"))
+
+    def starting(self) -> None:
+        self._tracing.discard_warm_up()
+        self._link.begin(self._job.phase)
+
+
+def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
+    system, test = job.system, job.test
+    tracing = Tracing(job.trace)
+    link.begin(Phase("loading the model"))
+    start_s = perf_counter()
+    with tracing.loading("load model"):
+        agent = load_agent(system.backend, system.model)
+    load_s = perf_counter() - start_s
+    dataset = open_dataset(system.dataset, system.data)
+    load_sample = sample_loader(dataset, system.model.model.inputs, link)
+    pipeline = build_pipeline(agent, dataset, tracing.preprocessing(load_sample), system.serving)
+
+    traced = None
+    with ExitStack() as instruments:
+        if job.trace:
+            link.begin(Phase("measuring the trace's overhead"))
+            traced = tracing.measure(agent, pipeline, load_sample(0), link)
+            pipeline = instruments.enter_context(tracing.instrumented(agent, pipeline))
+            if job.trace.lowers_rate and "server_target_qps" in test.settings:
+                # Tracing slows each batch, so this keeps the scored pass's utilisation.
+                qps = test.settings["server_target_qps"] / max(1, traced.overhead.ratio)
+                test = replace(test, settings=test.settings | {"server_target_qps": qps})
+                traced = replace(traced, server_qps=qps)
+        timings = run_test(test, pipeline, link, _TimedHooks(job, link, tracing))
+    peak_memory_bytes = _peak_memory_bytes()
+    np.save(job.timings_path, timings)
+    tracing.save()
+    return TimedOutcome(load_s, peak_memory_bytes, wall_clock_offset_ns(), traced)
+
+
+def _peak_memory_bytes() -> int:
+    # On Linux, `ru_maxrss` starts from the parent's peak.
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

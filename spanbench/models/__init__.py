@@ -1,0 +1,1 @@
+"""From a model reference to a file that a backend can load."""

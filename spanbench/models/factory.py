@@ -1,0 +1,90 @@
+"""`FILE.py:FUNCTION`: the user's own code, which returns the model."""
+
+import importlib.util
+import inspect
+import random
+import sys
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from spanbench.errors import InputError, unknown_name
+
+SEED = 0
+
+
+def split_factory(reference: str) -> tuple[Path, str]:
+    file, _, function = reference.rpartition(":")
+    return Path(file), function
+
+
+@cache
+def call_factory(file: str, function: str) -> Callable[..., Any]:
+    """The model, made once in each process."""
+    _seed()
+    module = _import_file(Path(file))
+    if not callable(factory := getattr(module, function, None)):
+        defined = [
+            name
+            for name, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__ and callable(value)
+        ]
+        raise InputError(f"{file}: {unknown_name('function', function, defined)}")
+    try:
+        inspect.signature(factory).bind()
+    except TypeError:
+        raise InputError(
+            f"{file}: {function} must take no arguments and return the model; "
+            f"if it is the model, add: def make(): return {function}"
+        ) from None
+    _seed()
+    model: Callable[..., Any] = factory()
+    if not callable(model):
+        raise InputError(
+            f"{file}: {function}() returned {type(model).__name__}, which cannot be called; "
+            "return the model itself"
+        )
+    return model
+
+
+def users_source_files() -> list[Path]:
+    """The imported Python files that are not from the standard library or an installed package."""
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    installed.append(str(Path(__file__).parents[1]))
+    # Through `vars`, because lazy modules import things when asked for an attribute.
+    files = {
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    }
+    return sorted(
+        Path(file)
+        for file in files
+        if isinstance(file, str) and not file.startswith(tuple(installed)) and Path(file).is_file()
+    )
+
+
+def _seed() -> None:
+    """Each pass calls the factory anew, and randomly initialised weights must come out the same."""
+    random.seed(SEED)
+    np.random.seed(SEED)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(SEED)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # As for a script, its neighbours can be imported. Last, so that they shadow nothing of ours.
+    sys.path.append(str(path.parent))
+    name = path.stem if path.stem not in sys.modules else f"_user_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{path} is not a Python file")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}") from None
+    return module

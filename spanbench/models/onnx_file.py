@@ -1,0 +1,86 @@
+"""What an ONNX file says of its inputs and its precision."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper
+
+from spanbench.conf.inputs import Axis
+from spanbench.errors import InputError
+from spanbench.models.artifact import Artifact
+from spanbench.models.signature import BatchedInput, split_batch_axis
+
+_WEIGHT_TYPES = {
+    TensorProto.FLOAT: "float32",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.BFLOAT16: "bfloat16",
+    TensorProto.DOUBLE: "float64",
+    TensorProto.INT8: "int8",
+    TensorProto.UINT8: "int8",
+    TensorProto.INT4: "int4",
+    TensorProto.UINT4: "int4",
+    TensorProto.FLOAT8E4M3FN: "float8",
+    TensorProto.FLOAT8E5M2: "float8",
+}
+
+
+def read_onnx(path: Path) -> tuple[Artifact, list[Path]]:
+    """The artefact, and the external data files that it needs."""
+    try:
+        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+    except DecodeError:
+        graph = onnx.GraphProto()
+    if not graph.output:
+        raise InputError(f"{path} is cut off or is not an ONNX model; export or download it again")
+    weights = {tensor.name for tensor in graph.initializer}
+    found = [_batched_input(path, value) for value in graph.input if value.name not in weights]
+    inputs, batch_size = split_batch_axis(path, found)
+    dtype = _stored_dtype(graph) or next((s.dtype for s in inputs if "float" in s.dtype), None)
+    artifact = Artifact("onnx", str(path), inputs=inputs, batch_size=batch_size, dtype=dtype)
+    return artifact, _data_files(path, graph)
+
+
+def _batched_input(path: Path, value: onnx.ValueInfoProto) -> BatchedInput:
+    if not value.type.HasField("tensor_type"):
+        raise InputError(f"{path}: input '{value.name}' is not a tensor; only tensors can be fed")
+    tensor = value.type.tensor_type
+    shape: list[Axis] = [
+        axis.dim_value if axis.dim_value > 0 else axis.dim_param or f"{value.name}[{number}]"
+        for number, axis in enumerate(tensor.shape.dim)
+    ]
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    return BatchedInput(value.name, tuple(shape) if tensor.HasField("shape") else None, dtype)
+
+
+def _stored_dtype(graph: onnx.GraphProto) -> str | None:
+    """The type of most of the weights."""
+    constants = [
+        attribute.t
+        for node in graph.node
+        if node.op_type == "Constant"
+        for attribute in node.attribute
+    ]
+    elements: Counter[str] = Counter()
+    for tensor in [*graph.initializer, *constants]:
+        if tensor.data_type in _WEIGHT_TYPES:
+            elements[_WEIGHT_TYPES[tensor.data_type]] += math.prod(tensor.dims)
+    return elements.most_common(1)[0][0] if elements else None
+
+
+def _data_files(path: Path, graph: onnx.GraphProto) -> list[Path]:
+    needed_bytes: dict[Path, int] = {}
+    for tensor in graph.initializer:
+        if place := {entry.key: entry.value for entry in tensor.external_data}:
+            file = path.parent / place["location"]
+            end = int(place.get("offset", 0)) + int(place.get("length", 0))
+            needed_bytes[file] = max(end, needed_bytes.get(file, 0))
+    for file, size in needed_bytes.items():
+        if not file.is_file() or file.stat().st_size < size:
+            raise InputError(
+                f"{path} keeps its weights in {file}, which is missing or cut off; "
+                "copy it beside the model"
+            )
+    return sorted(needed_bytes)

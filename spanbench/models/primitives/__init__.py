@@ -1,0 +1,1 @@
+"""The table of primitives that definitions are written over, once per framework."""

@@ -1,0 +1,82 @@
+"""The table itself. Methods that take a path make a layer, whose weights are under that path."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from spanbench.datasets.base import Array
+from spanbench.errors import InputError
+
+Tensor = Any
+"""The framework's own."""
+Layer = Callable[..., Tensor]
+
+BATCH_NORM_EPSILON = 1e-5
+
+
+class Primitives(ABC):
+    """Weights are in PyTorch's layouts: linear (out, in), convolution (out, in, height, width)."""
+
+    def __init__(self, weights_path: str) -> None:
+        from safetensors import SafetensorError
+        from safetensors.numpy import load_file
+
+        self._weights_path = weights_path
+        try:
+            self._weights = load_file(weights_path)
+        except (SafetensorError, TypeError) as error:
+            raise InputError(f"{weights_path} is not a whole safetensors file: {error}") from None
+
+    def weights(self, path: str, *names: str) -> list[Array]:
+        try:
+            return [self._weights[f"{path}.{name}"] for name in names]
+        except KeyError as missing:
+            raise InputError(
+                f"{self._weights_path} has no tensor {missing}; are these the definition's weights?"
+            ) from None
+
+    def batch_norm_weights(self, path: str) -> list[Array]:
+        return self.weights(path, "weight", "bias", "running_mean", "running_var")
+
+    def sequence(self, path: str, layers: Sequence[Layer]) -> Layer:
+        def forward(x: Tensor) -> Tensor:
+            for layer in layers:
+                x = layer(x)
+            return x
+
+        return self.block(path, forward)
+
+    def image(self, x: Tensor) -> Tensor:
+        """A channels-first batch, in the layout that this framework's convolutions take."""
+        return x
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    @abstractmethod
+    def block(self, path: str, forward: Layer) -> Layer:
+        """`forward` under a name. The whole model's path is empty."""
+
+    @abstractmethod
+    def linear(self, path: str) -> Layer: ...
+
+    @abstractmethod
+    def conv(self, path: str, stride: int) -> Layer:
+        """With no bias, and half the kernel's side as padding on every edge."""
+
+    @abstractmethod
+    def batch_norm(self, path: str) -> Layer: ...
+
+    @abstractmethod
+    def relu(self, path: str) -> Layer: ...
+
+    @abstractmethod
+    def max_pool(self, path: str) -> Layer:
+        """3x3, stride 2, padding 1."""
+
+    @abstractmethod
+    def mean_pool(self, path: str) -> Layer:
+        """Over the whole image, keeping axes of length 1."""
+
+    @abstractmethod
+    def flatten(self, path: str) -> Layer: ...

@@ -1,0 +1,57 @@
+"""Definitions as plain NumPy, with channels last."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from spanbench.datasets.base import Array
+from spanbench.models.primitives.base import BATCH_NORM_EPSILON, Layer, Primitives, Tensor
+
+
+class NumpyPrimitives(Primitives):
+    def __init__(self, weights_path: str, dtype: str) -> None:
+        super().__init__(weights_path)
+        self._dtype = dtype
+
+    def weights(self, path: str, *names: str) -> list[Array]:
+        return [weight.astype(self._dtype) for weight in super().weights(path, *names)]
+
+    def image(self, x: Tensor) -> Tensor:
+        return x.transpose(0, 2, 3, 1)
+
+    def block(self, path: str, forward: Layer) -> Layer:
+        return forward
+
+    def linear(self, path: str) -> Layer:
+        weight, bias = self.weights(path, "weight", "bias")
+        weight = np.ascontiguousarray(weight.T)
+        return lambda x: x @ weight + bias
+
+    def conv(self, path: str, stride: int) -> Layer:
+        kernel = np.ascontiguousarray(self.weights(path, "weight")[0].transpose(2, 3, 1, 0))
+        return lambda x: np.tensordot(_windows(x, len(kernel), stride, 0), kernel, axes=3)
+
+    def batch_norm(self, path: str) -> Layer:
+        weight, bias, mean, variance = self.batch_norm_weights(path)
+        scale = weight / np.sqrt(variance + BATCH_NORM_EPSILON)
+        shift = bias - mean * scale
+        return lambda x: x * scale + shift
+
+    def relu(self, path: str) -> Layer:
+        return lambda x: np.maximum(x, 0)
+
+    def max_pool(self, path: str) -> Layer:
+        return lambda x: _windows(x, side=3, stride=2, padding=-np.inf).max(axis=(3, 4))
+
+    def mean_pool(self, path: str) -> Layer:
+        return lambda x: x.mean(axis=(1, 2), keepdims=True)
+
+    def flatten(self, path: str) -> Layer:
+        return lambda x: x.reshape(len(x), -1)
+
+
+def _windows(x: Array, side: int, stride: int, padding: float) -> Array:
+    """Axes: batch, row, column, window row, window column, channel."""
+    edge = (side // 2, side // 2)
+    padded = np.pad(x, ((0, 0), edge, edge, (0, 0)), constant_values=padding)
+    windows = sliding_window_view(padded, (side, side), axis=(1, 2))
+    return windows[:, ::stride, ::stride].transpose(0, 1, 2, 4, 5, 3)

@@ -1,0 +1,76 @@
+"""Definitions as ordinary `nn.Module` trees."""
+
+import torch
+from torch import nn
+
+from spanbench.models.definitions import DEFINITIONS
+from spanbench.models.primitives.base import BATCH_NORM_EPSILON, Layer, Primitives, Tensor
+
+
+def build_module(definition: str, weights_path: str) -> nn.Module:
+    table = _TorchPrimitives(weights_path)
+    DEFINITIONS[definition].build(table)
+    return table.tree()
+
+
+class Block(nn.Module):
+    def __init__(self, run: Layer) -> None:
+        super().__init__()
+        self._run = run
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._run(*inputs)
+
+
+class _TorchPrimitives(Primitives):
+    def __init__(self, weights_path: str) -> None:
+        super().__init__(weights_path)
+        self._modules: dict[str, nn.Module] = {}
+
+    def tree(self) -> nn.Module:
+        """Hang each module on its parent, so that `named_modules` gives the paths back."""
+        for path in list(self._modules):
+            while path:
+                parent, _, name = path.rpartition(".")
+                self._modules.setdefault(parent, nn.Module()).add_module(name, self._modules[path])
+                path = parent
+        return self._modules[""].eval()
+
+    def block(self, path: str, forward: Layer) -> Layer:
+        return self._place(path, Block(forward))
+
+    def linear(self, path: str) -> Layer:
+        outputs, inputs = self.weights(path, "weight")[0].shape
+        return self._place(path, nn.Linear(inputs, outputs, device="meta"))
+
+    def conv(self, path: str, stride: int) -> Layer:
+        outputs, inputs, side, _ = self.weights(path, "weight")[0].shape
+        return self._place(
+            path, nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False, device="meta")
+        )
+
+    def batch_norm(self, path: str) -> Layer:
+        channels = len(self.weights(path, "weight")[0])
+        return self._place(path, nn.BatchNorm2d(channels, BATCH_NORM_EPSILON))
+
+    def relu(self, path: str) -> Layer:
+        return self._place(path, nn.ReLU())
+
+    def max_pool(self, path: str) -> Layer:
+        return self._place(path, nn.MaxPool2d(3, stride=2, padding=1))
+
+    def mean_pool(self, path: str) -> Layer:
+        return self._place(path, nn.AdaptiveAvgPool2d(1))
+
+    def flatten(self, path: str) -> Layer:
+        return self._place(path, nn.Flatten())
+
+    def _place(self, path: str, module: nn.Module) -> nn.Module:
+        state = module.state_dict()
+        for name, initial in state.items():
+            if initial.is_floating_point():
+                # A copy, for PyTorch's aligned memory.
+                state[name] = torch.tensor(self.weights(path, name)[0], dtype=torch.float32)
+        module.load_state_dict(state, assign=True)
+        self._modules[path] = module
+        return module

@@ -1,0 +1,53 @@
+"""Every kind of MODEL argument, as a manifest."""
+
+from pathlib import Path
+
+from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source, built_in_manifests, read_manifest
+from spanbench.errors import InputError, unknown_name
+from spanbench.models.definitions import DEFINITIONS
+from spanbench.models.factory import split_factory
+from spanbench.models.formats import file_format
+
+
+def resolve_reference(reference: str) -> Manifest:
+    built_in = built_in_manifests()
+    if reference.lower() in built_in:
+        return read_manifest(built_in[reference.lower()])
+    path = Path(reference).expanduser()
+    if path.suffix.lower() == ".toml":
+        manifest = read_manifest(path)
+        for backend, source in manifest.sources.items():
+            if source.definition and source.definition not in DEFINITIONS:
+                problem = unknown_name("definition", source.definition, DEFINITIONS)
+                raise InputError(f"{path}: sources.{backend}.definition: {problem}")
+        return manifest
+    if path.suffix == ".py":
+        raise InputError(f"name the function that makes the model: {reference}:FUNCTION")
+    if ".py:" in reference and not path.exists():
+        file, function = split_factory(str(path))
+        return _only(f"{file.stem}-{function}", Source(factory=f"{file.absolute()}:{function}"))
+    if path.exists():
+        return _only(path.absolute().stem, Source(file=str(path.absolute())))
+    if path.suffix or len(path.parts) > 1:
+        raise InputError(f"{reference} does not exist")
+    raise InputError(unknown_name("model", reference, built_in))
+
+
+def source_format(source: Source) -> str:
+    """The format that a source will arrive in, without downloading or importing anything."""
+    if source.factory:
+        file, _ = split_factory(source.factory)
+        _require_file(file)
+        return "factory"
+    if source.file and not source.hub:
+        _require_file(Path(source.file))
+    return "definition" if source.definition else file_format(Path(source.file or ""))
+
+
+def _require_file(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+
+
+def _only(name: str, source: Source) -> Manifest:
+    return Manifest(name=name, sources={ANY_BACKEND: source})

@@ -1,0 +1,54 @@
+"""Things that are slow to make, kept under a fingerprint of all that they depend on."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from spanbench.errors import InputError
+from spanbench.store.atomic import remove, replacing
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("SPANBENCH_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spanbench"
+
+
+def fingerprint(*parts: object) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else repr(part).encode()
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached_folder(name: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """The folder for `key`, filled first if it is new. Concurrent runs fill it once."""
+    folder = cache_folder() / "models" / f"{name}-{key[:16]}"
+    if folder.is_dir():
+        return folder
+    from filelock import FileLock
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.is_dir():
+                # Under the lock, a partial folder can only be a killed run's.
+                for abandoned in folder.parent.glob(f".partial-*-{key[:16]}"):
+                    remove(abandoned)
+                with replacing(folder) as partial:
+                    partial.mkdir()
+                    fill(partial)
+    except OSError as error:
+        raise InputError(
+            f"cannot write the cache at {cache_folder()}: {error.strerror or error}; "
+            "set SPANBENCH_CACHE to a writable folder with free space"
+        ) from error
+    return folder

@@ -1,0 +1,49 @@
+"""LoadGen's detail log, whose lines look like JSON but are not always."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spanbench.conf.choices import Scenario
+
+_PERCENTILES = (50, 90, 95, 97, 99, 99.9)
+_LINE = re.compile(
+    r':::MLLOG \{"key": "(?P<key>[^"]*)", "value": (?P<value>.*), "time_ms": '
+    r'.*"is_error": (?P<is_error>true|false)'
+)
+
+
+@dataclass(frozen=True)
+class DetailLog:
+    values: dict[str, Any]
+    """The last value logged under each key."""
+    errors: list[str]
+
+
+def read_detail_log(path: Path) -> DetailLog:
+    values, errors = {}, []
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            if entry := _LINE.match(line):
+                values[entry["key"]] = value = _parse_value(entry["value"])
+                if entry["is_error"] == "true":
+                    errors.append(str(value))
+    return DetailLog(values, errors)
+
+
+def latencies_ns(log: DetailLog, scenario: Scenario) -> dict[str, int]:
+    """Of whole queries, except in Offline, where it is each sample's time from the start."""
+    query, per_query = ("_query", "_per_query") if scenario is Scenario.MULTI_STREAM else ("", "")
+    keys = {name: f"result_{name}{query}_latency_ns" for name in ("min", "mean", "max")}
+    keys |= {f"p{p:g}": f"result_{p:.2f}_percentile{per_query}_latency_ns" for p in _PERCENTILES}
+    return {name: log.values[key] for name, key in keys.items()}
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        # LoadGen leaves quotes in messages unescaped, and prints a bare `inf` or `nan`.
+        return float(text) if text.lstrip("-") in ("inf", "nan") else text.strip('"')

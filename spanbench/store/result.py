@@ -1,0 +1,96 @@
+"""The schema of `result.json`. A part that did not run, or was not measured, is null."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field, JsonValue
+
+FORMAT_VERSION = 1
+
+Status = Literal["ok", "invalid", "failed", "interrupted"]
+
+
+class Setting(BaseModel):
+    value: JsonValue
+    source: str
+    """flag, user.conf, manifest, model, rules, calibration or default."""
+
+
+class Environment(BaseModel):
+    host: str
+    os: str
+    cpu: str
+    cpu_count: int
+    memory_bytes: int
+    gpu: str | None = None
+    threads: int | None = None
+    versions: dict[str, str]
+    model_fingerprint: str | None = None
+    data_fingerprint: str | None = None
+
+
+class Performance(BaseModel):
+    valid: bool
+    reasons: list[str]
+    metric: str
+    """The key in LoadGen's detail log that MLPerf reports for this scenario."""
+    value: float | None
+    unit: str
+    samples_per_second: float
+    latency_ns: dict[str, int]
+    peak_qps: float | None = None
+    queries: int
+    samples: int
+    duration_s: float
+    mean_batch_size: float
+    load_s: float
+    peak_memory_bytes: int
+    traced: bool
+
+
+class Target(BaseModel):
+    metric: str
+    minimum: float
+    met: bool
+
+
+class Accuracy(BaseModel):
+    samples: int
+    metrics: dict[str, float]
+    subset: bool
+    target: Target | None = None
+
+
+class Overhead(BaseModel):
+    """Traced over untraced predict time, with its 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+    pairs: int
+    batch_size: int
+
+
+class Trace(BaseModel):
+    level: str
+    spans: int
+    dropped: int
+    orphans: int
+    overhead: Overhead
+    unavailable: dict[str, str]
+    """Each level asked for that could not be had, with why."""
+    scored: bool
+    """Whether the spans are of the scored pass, and not of a pass of their own."""
+    server_qps: float | None = None
+
+
+class Result(BaseModel):
+    format_version: int = FORMAT_VERSION
+    status: Status
+    error: str | None = None
+    started_at: str
+    notes: list[str] = Field(default_factory=list)
+    config: dict[str, Setting]
+    environment: Environment
+    performance: Performance | None = None
+    accuracy: Accuracy | None = None
+    trace: Trace | None = None

@@ -1,0 +1,161 @@
+"""From a recording to the span table: queries and queues added, parents found, ids given.
+
+Each batch is one trace, rooted at its oldest query. Each of its other queries is a small trace of
+its own, whose attributes name the batch.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from spanbench.tracer.recording import Column, Recording, Site
+from spanbench.tracer.tree import NO_PARENT, nest, roots
+
+SCHEMA = pa.schema(
+    [
+        ("trace_id", pa.string()),
+        ("span_id", pa.string()),
+        ("parent_id", pa.string()),
+        ("name", pa.string()),
+        ("kind", pa.string()),
+        ("level", pa.string()),
+        ("start_ns", pa.int64()),
+        ("end_ns", pa.int64()),
+        ("thread", pa.int64()),
+        ("layer", pa.string()),
+        ("attributes", pa.string()),
+    ]
+)
+_QUERY = Site("query", "query", "application")
+_QUEUE = Site("queue", "queue", "application")
+_ROOT_KINDS = ("load", "query", "gc")
+
+
+@dataclass(frozen=True)
+class SpanTable:
+    table: pa.Table
+    orphans: int
+    """Spans that belong under a batch but ran on a thread that had none."""
+
+
+def build_spans(recording: Recording, *, queued: bool, one_sample_queries: bool) -> SpanTable:
+    """`queued`: queries can wait for their batch. `one_sample_queries`: none spans two batches."""
+    sites = (*recording.sites, _QUERY, _QUEUE)
+    is_batch = np.array([site.kind == "batch" for site in sites])
+    batches = np.flatnonzero(is_batch[recording.site])
+    batch_of_query = np.repeat(batches, recording.batch_query_count)
+    first_query = np.cumsum(recording.batch_query_count) - recording.batch_query_count
+
+    # The rows are the recorded events, then the queries, then their waits.
+    queries = len(recording.site) + np.arange(len(batch_of_query))
+    waits = np.arange(len(queries) if queued else 0)
+    issued_ns = recording.query_issued_ns
+    site = np.concatenate(
+        [recording.site, np.full(len(queries), len(sites) - 2), np.full(len(waits), len(sites) - 1)]
+    )
+    start_ns = np.concatenate([recording.start_ns, issued_ns, issued_ns[waits]])
+    end_ns = np.concatenate(
+        [
+            recording.end_ns,
+            recording.end_ns[batch_of_query],
+            recording.start_ns[batch_of_query[waits]],
+        ]
+    )
+    query_thread = recording.thread[batch_of_query]
+    thread = np.concatenate([recording.thread, query_thread, query_thread[waits]])
+    parent = np.concatenate(
+        [
+            nest(recording.thread, recording.start_ns, recording.end_ns),
+            np.full(len(queries), NO_PARENT),
+            queries[waits],
+        ]
+    )
+    parent[batches] = queries[first_query]
+
+    span_ids = _random_ids(len(site), size_bytes=8)
+    root = roots(parent)
+    tops, top_of_span = np.unique(root, return_inverse=True)
+    trace_ids = _random_ids(len(tops), size_bytes=16).take(top_of_span)
+
+    attribute_texts = [json.dumps(dict(each.attributes)) for each in sites]
+    attribute_row = site.copy()
+    attribute_row[np.concatenate([batches, queries])] = len(sites) + np.arange(
+        len(batches) + len(queries)
+    )
+    attribute_texts += _batch_attributes(recording)
+    attribute_texts += _query_attributes(
+        recording,
+        one_sample_queries,
+        batch_ids=zip(
+            trace_ids.take(batch_of_query).to_pylist(),
+            span_ids.take(batch_of_query).to_pylist(),
+            strict=True,
+        ),
+        oldest=set(first_query.tolist()),
+    )
+
+    def by_site(name: str) -> pa.Array:
+        return pa.array([getattr(each, name) for each in sites], pa.string()).take(site)
+
+    columns = [
+        trace_ids,
+        span_ids,
+        span_ids.take(pa.array(parent, mask=parent == NO_PARENT)),
+        by_site("name"),
+        by_site("kind"),
+        by_site("level"),
+        start_ns,
+        end_ns,
+        thread,
+        by_site("layer"),
+        pa.array(attribute_texts, pa.string()).take(attribute_row),
+    ]
+    may_be_root = np.array([each.kind in _ROOT_KINDS for each in sites])
+    return SpanTable(
+        pa.table(columns, schema=SCHEMA).take(np.lexsort((-end_ns, start_ns))),
+        orphans=int(np.count_nonzero(~may_be_root[site[root]])),
+    )
+
+
+def _batch_attributes(recording: Recording) -> list[str]:
+    return [
+        f'{{"batch.size": {size}, "batch.queries": {queries}}}'
+        for size, queries in zip(
+            recording.batch_size.tolist(), recording.batch_query_count.tolist(), strict=True
+        )
+    ]
+
+
+def _query_attributes(
+    recording: Recording,
+    one_sample_queries: bool,
+    batch_ids: "zip[tuple[str, str]]",
+    oldest: set[int],
+) -> list[str]:
+    numbers = _query_numbers(recording.query_issued_ns, one_sample_queries).tolist()
+    sample_indices = recording.query_sample_index.tolist()
+    texts = []
+    for position, (trace_id, span_id) in enumerate(batch_ids):
+        attributes = {"query.number": numbers[position]}
+        if one_sample_queries:
+            attributes["sample.index"] = sample_indices[position]
+        if position not in oldest:
+            attributes |= {"batch.trace_id": trace_id, "batch.span_id": span_id}
+        texts.append(json.dumps(attributes))
+    return texts
+
+
+def _query_numbers(issued_ns: Column, one_sample_queries: bool) -> Column:
+    """Queries counted in order of issue. The parts of a split query share its time and number."""
+    if one_sample_queries:
+        return np.argsort(np.argsort(issued_ns, kind="stable"))
+    return np.unique(issued_ns, return_inverse=True)[1]
+
+
+def _random_ids(count: int, size_bytes: int) -> pa.Array:
+    digits = os.urandom(count * size_bytes).hex().encode()
+    offsets = np.arange(count + 1, dtype=np.int32) * (2 * size_bytes)
+    return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(digits))

@@ -1,0 +1,232 @@
+"""The passes of one run, each in its own child, and what each leaves in the run folder."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from spanbench.conf.choices import Mode, Scenario, TraceLevel
+from spanbench.datasets.base import Array
+from spanbench.errors import InputError
+from spanbench.harness.accuracy_pass import AccuracyJob, accuracy_pass
+from spanbench.harness.executor import TIMING_COLUMNS
+from spanbench.harness.link import Phase
+from spanbench.harness.loadgen import WARM_UP_CALLS, LoadGenTest
+from spanbench.harness.performance import read_performance
+from spanbench.harness.preparation import Prepared
+from spanbench.harness.sizing import Sized, size_accuracy, size_performance, size_traced
+from spanbench.harness.supervisor import Supervisor
+from spanbench.harness.timed_pass import TimedJob, TimedOutcome, timed_pass
+from spanbench.harness.tracing import TraceJob
+from spanbench.harness.verdict import finished_too_soon
+from spanbench.store import layout
+from spanbench.store.atomic import replacing
+from spanbench.store.detail_log import read_detail_log
+from spanbench.store.result import Accuracy, Overhead, Performance, Target, Trace
+from spanbench.store.run_folder import write_table
+from spanbench.tracer.overhead import BUDGET_NS, MIN_PAIRS
+from spanbench.tracer.recording import Recording
+from spanbench.tracer.spans import build_spans
+from spanbench.workflows.plan import Plan
+
+MAX_RESIZES = 2
+_PROCESS_START_S = 1.0
+
+
+@dataclass(frozen=True)
+class Scored:
+    performance: Performance
+    trace: Trace | None
+
+
+class Passes:
+    def __init__(
+        self, plan: Plan, prepared: Prepared, supervisor: Supervisor, folder: Path
+    ) -> None:
+        self._plan, self._settings, self._prepared = plan, plan.settings, prepared
+        self._supervisor, self._folder = supervisor, folder.absolute()
+        self._serving, self._calibration = prepared.system.serving, prepared.calibration
+        self._typical_batch_size = (
+            1 if plan.settings.scenario is Scenario.SERVER else self._serving.max_batch_size
+        )
+        self._base = plan.loadgen.copy()
+        self._fit_sample_counts()
+        self._accuracy = size_accuracy(
+            self._base, self._calibration, self._serving, prepared.sample_count
+        )
+        scores_performance = plan.settings.mode is not Mode.ACCURACY
+        self.main = self._size_performance() if scores_performance else self._accuracy
+        """The pass whose LoadGen settings the result reports."""
+
+    @property
+    def traces_separately(self) -> bool:
+        return self._settings.trace_level is not TraceLevel.NONE and not self._settings.trace_scored
+
+    def estimates_s(self) -> dict[str, float]:
+        prepared, serving, mode = self._prepared, self._serving, self._settings.mode
+        sample_s = serving.workers / self._calibration.samples_per_second
+        largest = serving.max_batch_size
+        sizes = range(1, largest + 1) if self._settings.scenario is Scenario.SERVER else [largest]
+        start_s = _PROCESS_START_S + prepared.load_s
+        set_up_s = start_s + prepared.loaded_count * prepared.sample_load_s
+        set_up_s += WARM_UP_CALLS * sum(sizes) * sample_s
+        overhead_s = max(BUDGET_NS / 1e9, 2 * (MIN_PAIRS + 1) * self._typical_batch_size * sample_s)
+        estimates = {}
+        if mode is not Mode.ACCURACY:
+            estimates["performance"] = set_up_s + self.main.expected_s
+        if mode is not Mode.PERFORMANCE:
+            loading_s = prepared.sample_count * prepared.sample_load_s
+            estimates["accuracy"] = start_s + loading_s + self._accuracy.expected_s
+        if self.traces_separately:
+            estimates["trace"] = set_up_s + overhead_s + self._size_traced().expected_s
+        return estimates
+
+    def performance(self) -> Scored:
+        logs = self._folder / layout.PERFORMANCE
+        trace = self._trace_job(lowers_rate=False) if self._settings.trace_scored else None
+        for resizes_left in range(MAX_RESIZES, -1, -1):
+            outcome, batches = self._timed(
+                "performance", "the performance pass", self.main, logs, trace
+            )
+            log = read_detail_log(logs / layout.DETAIL_LOG)
+            performance = read_performance(
+                log, batches, outcome, self.main.loadgen, self._calibration
+            )
+            if not (resizes_left and finished_too_soon(log, self.main.loadgen)):
+                break
+            self._resize_after(performance)
+        write_table(self._folder / layout.BATCHES, pa.table(batches))
+        memory = np.array(self._supervisor.memory, dtype=np.int64).reshape(-1, 2)
+        write_table(
+            self._folder / layout.MEMORY,
+            pa.table({"time_ns": memory[:, 0], "resident_bytes": memory[:, 1]}),
+        )
+        self._typical_batch_size = int(np.median(batches["size"]))
+        return Scored(performance, self._store(trace, outcome))
+
+    def accuracy(self) -> Accuracy:
+        prepared = self._prepared
+        test = self._test(self._accuracy, self._folder / layout.ACCURACY)
+        job = AccuracyJob(prepared.system, replace(test, accuracy=True))
+        score = self._supervisor.run("accuracy", accuracy_pass, job)
+        with replacing(self._folder / layout.ACCURACY_TEXT) as partial:
+            partial.write_text(score.text + "\n", encoding="utf-8")
+        subset = prepared.sample_count < prepared.dataset_size
+        return Accuracy(
+            samples=score.samples,
+            metrics=score.metrics,
+            subset=subset,
+            target=None if subset else self._target(score.samples, score.metrics),
+        )
+
+    def trace(self) -> Trace | None:
+        job = self._trace_job(lowers_rate=True)
+        # This pass is too short to be VALID, so its logs would only mislead.
+        logs = self._supervisor.scratch / "trace"
+        outcome, _ = self._timed("trace", "the traced pass", self._size_traced(), logs, job)
+        return self._store(job, outcome)
+
+    def _fit_sample_counts(self) -> None:
+        """LoadGen caps these itself, but would log them uncapped."""
+        base, loaded_count = self._base, self._prepared.loaded_count
+        if base.values["performance_sample_count_override"] != loaded_count:
+            base.set("default", performance_sample_count_override=loaded_count)
+        if base.values["accuracy_sample_count_override"] != self._prepared.sample_count:
+            base.set("default", accuracy_sample_count_override=0)
+        if base.values["performance_issue_same"] and (
+            base.values["performance_issue_same_index"] >= loaded_count
+        ):
+            raise InputError(f"in user.conf, set performance_issue_same_index below {loaded_count}")
+
+    def _size_performance(self) -> Sized:
+        sized = size_performance(self._base, self._calibration, self._serving)
+        for note in sized.notes:
+            self._supervisor.listener.note(note)
+        return sized
+
+    def _size_traced(self) -> Sized:
+        queries = self._settings.trace_queries
+        return size_traced(self.main.loadgen, self._calibration, self._serving, queries)
+
+    def _resize_after(self, performance: Performance) -> None:
+        self._supervisor.listener.note(
+            f"a pass ran out of queries after {performance.duration_s:.3g} s, being faster than "
+            "its calibration, and was repeated with more"
+        )
+        speed_up = performance.samples_per_second / self._calibration.samples_per_second
+        self._calibration = replace(
+            self._calibration,
+            query_ns=self._calibration.query_ns / speed_up,
+            samples_per_second=performance.samples_per_second,
+        )
+        self.main = self._size_performance()
+
+    def _test(self, sized: Sized, logs: Path) -> LoadGenTest:
+        prepared = self._prepared
+        return LoadGenTest(
+            self._settings.scenario,
+            sized.loadgen.values,
+            prepared.sample_count,
+            prepared.loaded_count,
+            str(logs),
+        )
+
+    def _timed(
+        self, name: str, label: str, sized: Sized, logs: Path, trace: TraceJob | None
+    ) -> tuple[TimedOutcome, dict[str, Array]]:
+        timings_path = self._supervisor.scratch / "timings.npy"
+        phase = Phase(label, expected_s=sized.expected_s)
+        job = TimedJob(
+            self._prepared.system, self._test(sized, logs), phase, str(timings_path), trace
+        )
+        outcome = self._supervisor.run(name, timed_pass, job)
+        columns = zip((*TIMING_COLUMNS, "worker"), np.load(timings_path).T, strict=True)
+        return outcome, {
+            column: values + (outcome.wall_clock_offset_ns if column.endswith("_ns") else 0)
+            for column, values in columns
+        }
+
+    def _trace_job(self, lowers_rate: bool) -> TraceJob:
+        path = str(self._supervisor.scratch / "recording.npz")
+        return TraceJob(self._settings.trace_level, path, self._typical_batch_size, lowers_rate)
+
+    def _store(self, job: TraceJob | None, outcome: TimedOutcome) -> Trace | None:
+        if job is None or (traced := outcome.traced) is None:
+            return None
+        self._supervisor.listener.progress("building the trace", None, "")
+        scenario = self._settings.scenario
+        recording = Recording.load(Path(job.recording_path))
+        spans = build_spans(
+            recording,
+            queued=scenario is not Scenario.SINGLE_STREAM,
+            one_sample_queries=scenario in (Scenario.SINGLE_STREAM, Scenario.SERVER),
+        )
+        write_table(self._folder / layout.TRACE, spans.table)
+        return Trace(
+            level=job.level.value,
+            spans=spans.table.num_rows,
+            dropped=recording.dropped,
+            orphans=spans.orphans,
+            overhead=Overhead(**asdict(traced.overhead), batch_size=job.batch_size),
+            unavailable=traced.unavailable,
+            scored=self._settings.trace_scored,
+            server_qps=traced.server_qps,
+        )
+
+    def _target(self, samples: int, metrics: dict[str, float]) -> Target | None:
+        """A pass mark holds only for the whole of the data set that it was set on."""
+        manifest = self._plan.manifest
+        target = manifest.accuracy_target
+        if target is None or target.samples not in (None, samples):
+            return None
+        if manifest.dataset not in (None, self._plan.dataset):
+            return None
+        if target.metric not in metrics:
+            self._supervisor.listener.note(
+                f"accuracy_target is not checked: its metric is {target.metric}, "
+                f"and {self._plan.dataset} gives {', '.join(metrics)}"
+            )
+            return None
+        minimum = target.reference * target.fraction
+        return Target(metric=target.metric, minimum=minimum, met=metrics[target.metric] >= minimum)
