@@ -1,13 +1,18 @@
 """Layer spans on PyTorch.
 
-Each module's `forward` is wrapped. Forward hooks would cost several times as much, because they
-put every call on `Module.__call__`'s slow path, and they switch off the fused transformer layers.
+Calling a module goes through `_call_impl`, which looks for hooks and then calls `forward`. The
+recorder stands in for that step and does both jobs in one Python frame, so a traced call takes
+as long as an untraced one. Wrapping `forward` would add a frame to every layer; hooks cost
+several times that, and switch off PyTorch's fused transformer layers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import perf_counter_ns
+from typing import Any
 
 import torch
+from torch.nn.modules import module as module_globals
 
 from spanbench.agents.base import LevelUnavailableError
 from spanbench.tracer.recorder import Recorder
@@ -20,20 +25,41 @@ def traced_layers(model: object, recorder: Recorder) -> Iterator[None]:
         raise LevelUnavailableError("the model is a plain function, not a torch.nn.Module")
     if _is_opaque(model):
         raise LevelUnavailableError("a compiled or scripted module does not call its layers")
-    replaced = []
-    for path, module in _layers(model):
-        kind = type(module).__name__
-        site = Site(path or kind, "layer", "framework", path, (("layer.type", kind),))
-        replaced.append((module, vars(module).get("forward")))
-        module.forward = recorder.wrap(module.forward, site)
+    try:
+        calls = {module: _recording_call(path, module, recorder) for path, module in _layers(model)}
+    except AttributeError as absent:
+        raise LevelUnavailableError(f"PyTorch {torch.__version__} has no {absent.name}") from None
+    for module, call in calls.items():
+        vars(module)["_call_impl"] = call
     try:
         yield
     finally:
-        for module, own_forward in replaced:
-            if own_forward is None:
-                del module.forward
-            else:
-                module.forward = own_forward
+        for module in calls:
+            del vars(module)["_call_impl"]
+
+
+def _recording_call(path: str, module: torch.nn.Module, recorder: Recorder) -> Callable[..., Any]:
+    kind = type(module).__name__
+    number = recorder.number(
+        Site(path or kind, "layer", "framework", path, (("layer.type", kind),))
+    )
+    local, now = recorder.local, perf_counter_ns
+    call_with_hooks: Callable[..., Any] = module._call_impl
+    # These tables are changed in place, so a hook that is added later is still seen.
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    before_all = module_globals._global_forward_pre_hooks
+    after_all = module_globals._global_forward_hooks
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        start_ns = now()
+        try:
+            if before or after or before_all or after_all:
+                return call_with_hooks(*args, **kwargs)
+            return module.forward(*args, **kwargs)
+        finally:
+            local.events.extend((number, start_ns, now()))
+
+    return call
 
 
 def _layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:

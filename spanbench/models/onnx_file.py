@@ -13,7 +13,7 @@ from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
 from spanbench.models.signature import BatchedInput, split_batch_axis
 
-_WEIGHT_TYPES = {
+_WEIGHT_TYPES: dict[int, str] = {
     TensorProto.FLOAT: "float32",
     TensorProto.FLOAT16: "float16",
     TensorProto.BFLOAT16: "bfloat16",

@@ -49,12 +49,13 @@ class Recorder:
         self._max_spans = max_spans
         self._sites: dict[Site, int] = {}
         self._buffers: list[_ThreadBuffer] = []
-        self._local = _PerThread(self._buffers)
+        self.local = _PerThread(self._buffers)
+        """To record a span by hand, extend `local.events` by its site's number, start and end."""
         self._setup: dict[int, list[int]] = {}
 
     def wrap(self, call: Callable[_Params, _Result], site: Site) -> Callable[_Params, _Result]:
         """`call`, recording a span each time: two clock reads and one append."""
-        number, local, now = self._number(site), self._local, perf_counter_ns
+        number, local, now = self.number(site), self.local, perf_counter_ns
 
         @wraps(call)
         def recorded(*args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
@@ -68,10 +69,10 @@ class Recorder:
 
     def wrap_batches(self, run: RunBatch) -> RunBatch:
         """`run`, recording each batch with the times at which its queries were issued."""
-        number = self._number(Site("batch", "batch", "application"))
+        number = self.number(Site("batch", "batch", "application"))
 
         def recorded(ids: list[int], indices: list[int], issued_ns: Sequence[int]) -> None:
-            buffer = self._local.buffer
+            buffer = self.local.buffer
             mark = len(buffer.events)
             start_ns = perf_counter_ns()
             run(ids, indices, issued_ns)
@@ -92,12 +93,12 @@ class Recorder:
         start_ns = perf_counter_ns()
         yield
         events = self._setup.setdefault(threading.get_native_id(), [])
-        events.extend((self._number(site), start_ns, perf_counter_ns()))
+        events.extend((self.number(site), start_ns, perf_counter_ns()))
 
     @contextmanager
     def garbage_collections(self) -> Iterator[None]:
         numbers = [
-            self._number(Site("gc", "gc", "application", attributes=(("gc.generation", age),)))
+            self.number(Site("gc", "gc", "application", attributes=(("gc.generation", age),)))
             for age in range(3)
         ]
         start_ns = 0
@@ -107,7 +108,7 @@ class Recorder:
             if phase == "start":
                 start_ns = perf_counter_ns()
             else:
-                self._local.events.extend(
+                self.local.events.extend(
                     (numbers[details["generation"]], start_ns, perf_counter_ns())
                 )
 
@@ -145,7 +146,7 @@ class Recorder:
             dropped=sum(buffer.dropped for buffer in self._buffers),
         )
 
-    def _number(self, site: Site) -> int:
+    def number(self, site: Site) -> int:
         return self._sites.setdefault(site, len(self._sites))
 
     def _span_count(self) -> int:

@@ -1,0 +1,1 @@
+"""spanbench's speed targets, each beside its baseline. Run them with `make bench`."""
