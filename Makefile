@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Two at a time: each test starts real LoadGen passes, and more would starve them of CPU.
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+PYTEST := $(BIN)/python -m pytest
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -28,13 +28,15 @@ format: install
 	$(BIN)/ruff check --fix .
 
 test: lint
-	$(PYTEST) -m "not full and not gpu"
+	$(PYTEST) $(IN_PARALLEL) -m "not alone and not full and not gpu"
+	$(PYTEST) -m "alone and not full"
 
 test-fast: install
-	$(PYTEST) -m "not slow and not full and not gpu"
+	$(PYTEST) $(IN_PARALLEL) -m "not slow and not alone and not full and not gpu"
 
 test-full: lint
-	$(PYTEST) -m "not gpu"
+	$(PYTEST) $(IN_PARALLEL) -m "not alone and not gpu"
+	$(PYTEST) -m "alone"
 
 # In the active environment, which must have spanbench and CUDA builds of the frameworks.
 test-gpu:

@@ -1,0 +1,142 @@
+import inspect
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+import spanbench
+from spanbench.cli import run_command
+from spanbench.conf.settings import RunSettings
+from tests.support import COMMAND, ROOT, factory, logged, result_in
+
+QUICK = ("--backend", "numpy", "--duration", 0.1)
+
+
+def test_json_is_alone_on_stdout_and_follows_the_contract(cli):
+    Path("user.conf").write_text("\ufeff*.singlestream.min_query_count=99 # a note\r\n")
+    done = cli(
+        *("run", factory("chatty"), "--input", "x:4:float32", "--duration", 0.1),
+        *("--user-conf", "user.conf", "--json", "--out", "out"),
+    )
+    result = json.loads(done.out)
+    assert (done.status, result) == (0, result_in("out"))
+    assert (result["format_version"], result["status"]) == (1, "ok")
+    assert (result["error"], result["accuracy"], result["trace"]) == (None, None, None)
+    assert result["config"]["duration"] == {"value": 0.1, "source": "flag"}
+    assert result["config"]["backend"] == {"value": "numpy", "source": "model"}
+    assert result["config"]["device"] == {"value": "cpu", "source": "default"}
+    assert result["config"]["loadgen.min_query_count"] == {"value": 99, "source": "user.conf"}
+    assert logged("out")["effective_min_query_count"] == 99
+    assert "loading, on stdout" in Path("out/logs/performance.log").read_text()
+    assert sorted(os.listdir("out")) == ["logs", "outputs.npz", "performance", "result.json"]  # noqa: PTH208
+
+
+def test_the_summary_reads_at_a_glance_and_users_text_stays_text(cli):
+    Path("m.toml").write_text('base = "digits-mlp"\nname = "[red]mine[/red] :smile:"')
+    done = cli("run", "m.toml", *QUICK, "--threads", 1, "--mode", "both", "--out", "[b]out")
+    assert re.sub(r"\b[\d,.]+( (ns|µs|ms|s|MB)\b|%)", "#", done.out).splitlines()[1:4] == [
+        "[red]mine[/red] :smile: on numpy (cpu, float32, 1 thread): SingleStream, digits",
+        "  Result      VALID  # (p90 latency, early-stopping estimate)",
+        "  Latency     p50 #   p90 #   p99 #   max #",
+    ]
+    top1 = result_in("[b]out")["accuracy"]["metrics"]["top1"]
+    assert done.out.splitlines()[-3:] == [
+        f"  Accuracy    top-1 {top1:.2f}% on 360 samples",
+        "  Quick rules: not an MLPerf result.",
+        "  Saved in [b]out",
+    ]
+    assert "\x1b" not in done.out + done.err
+
+
+def test_a_terminal_gets_a_progress_bar(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    ours, theirs = pty.openpty()
+    arguments = ["run", factory("sleeps_5_ms"), "--input", "x:4:float32", "--duration", "1.5"]
+    command = subprocess.Popen([COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=theirs)
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    os.close(ours)
+    assert command.wait() == 0
+    assert re.search(rb"Performance pass .*[1-9]\d* samples", screen)
+
+
+def test_a_run_folder_is_never_overwritten(cli):
+    Path("out").mkdir()
+    Path("out/result.json").write_text("precious")
+    done = cli("run", "digits-mlp", *QUICK, "--out", "out")
+    assert (done.status, Path("out/result.json").read_text()) == (2, "precious")
+    assert "never overwritten" in done.error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["digits"], "unknown model 'digits'; did you mean 'digits-mlp'?"),
+        (["missing.onnx"], "missing.onnx does not exist"),
+        (["missing.py:make"], "missing.py does not exist"),
+        (["digits-mlp", "--backend", "torch"], "did you mean 'pytorch'?"),
+        (["digits-mlp", "--dataset", "synthetic", "--mode", "both"], "synthetic has no labels"),
+        (["digits-mlp", "--data-dir", "."], "digits reads no files"),
+        (["digits-mlp", "--user-conf", "missing.conf"], "cannot read missing.conf"),
+        (["digits-mlp", "--option", "fast"], "write 'fast' as KEY=VALUE"),
+        (["digits-mlp", "--option", "zzz=1"], "unknown pytorch option 'zzz'"),
+        (["digits-mlp", "--out", "/proc/out"], "cannot create /proc/out"),
+    ],
+)
+def test_bad_usage_gets_one_line_and_leaves_no_folder(cli, arguments, message):
+    done = cli("run", *arguments)
+    assert (done.status, done.out, list(Path().iterdir())) == (2, "", [])
+    assert message in done.error
+
+
+@pytest.mark.skipif(onnxruntime.get_device() != "CPU", reason="needs a machine with no GPU")
+@pytest.mark.parametrize("backend", ["numpy", "onnxruntime", "pytorch"])
+def test_asking_for_cuda_never_yields_a_cpu_number(cli, backend):
+    done = cli("run", "digits-mlp", "--backend", backend, "--device", "cuda:7", "--out", "out")
+    assert (done.status, result_in("out")["performance"]) == (2, None)
+    assert "use --device c" in done.error
+
+
+def test_list_shows_what_runs_where(cli):
+    catalog = json.loads(cli("list", "--json").out)
+    models = {model["name"]: model["backends"] for model in catalog["models"]}
+    assert {"pytorch", "onnxruntime", "numpy"} <= set(models["digits-mlp"])
+    assert re.search(r"^synthetic +no ", cli("list").out, re.MULTILINE)
+
+
+def test_a_missing_backend_comes_with_its_install_command():
+    hidden = "import sys; sys.modules['torch'] = None; from spanbench.cli.main import main; main()"
+    for arguments in (["list"], ["run", "digits-mlp", "--backend", "pytorch"]):
+        done = subprocess.run(
+            [sys.executable, "-c", hidden, *arguments], capture_output=True, text=True, check=False
+        )
+        assert "pip install '.[torch]'" in done.stdout + done.stderr
+
+
+def test_the_parent_imports_no_framework():
+    script = (
+        "import sys, spanbench\n"
+        "assert 'numpy' not in sys.modules\n"
+        "spanbench.run('digits-mlp', backend='onnxruntime', duration=0.1)\n"
+        "print({'torch', 'onnx', 'onnxruntime', 'sklearn', 'tensorflow', 'jax'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_command_the_function_and_the_docs_have_the_same_options(cli):
+    fields = set(RunSettings.model_fields)
+    assert set(inspect.signature(run_command.run).parameters) == fields | {"as_json"}
+    assert set(inspect.signature(spanbench.run).parameters) == fields | {"progress"}
+    flags = set(re.findall(r"--[a-z-]+", cli("run", "--help").out)) - {"--help"}
+    assert len(flags) == len(fields)
+    assert flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/running.md").read_text()))

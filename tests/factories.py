@@ -1,0 +1,171 @@
+"""Models for the numpy backend that watch the harness, or misbehave."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def _log(**row):
+    with Path(os.environ["SPY_LOG"]).open("a") as file:
+        file.write(json.dumps(row | {"pid": os.getpid()}) + "\n")
+
+
+def _is_timed():
+    frame = sys._getframe()
+    while frame and frame.f_code.co_name not in ("issue", "run"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.endswith("executor.py")
+
+
+def _in_pass(name):
+    return Path(f"/proc/{os.getpid()}/fd/1").resolve().stem == name
+
+
+def identity():
+    return lambda x: x
+
+
+def first_ten():
+    return lambda x: x[:, :10]
+
+
+def spy():
+    def model(x):
+        _log(
+            shape=x.shape,
+            timed=_is_timed(),
+            thread=threading.get_native_id(),
+            main=threading.current_thread() is threading.main_thread(),
+            address=x.ctypes.data,
+            first=float(x.flat[0]),
+        )
+        time.sleep(0.001)
+        return x
+
+    return model
+
+
+def environment_spy():
+    def model(x):
+        from threadpoolctl import threadpool_info
+
+        if not seen:
+            seen.append(True)
+            _log(
+                modules=sorted({name.partition(".")[0] for name in sys.modules}),
+                blas_threads=[pool["num_threads"] for pool in threadpool_info()],
+                telemetry=os.environ.get("ORT_DISABLE_TELEMETRY"),
+                dtype=x.dtype.name,
+            )
+        return x
+
+    seen = []
+    return model
+
+
+def sleeps_5_ms():
+    def model(x):
+        time.sleep(0.005)
+        return x
+
+    return model
+
+
+def slow_while_calibrating():
+    pause_s = 0.02 if _in_pass("prepare") else 0.001
+
+    def model(x):
+        time.sleep(pause_s)
+        return x
+
+    return model
+
+
+def doubles_in_place():
+    def model(x):
+        x *= 2
+        return x
+
+    return model
+
+
+def subtracts():
+    return lambda a, *, b: a - b
+
+
+def chatty():
+    print("loading, on stdout")
+    return lambda x: x
+
+
+def one_row_whatever_the_batch():
+    return lambda x: x[:1]
+
+
+def returns_nothing():
+    return lambda x: None
+
+
+def not_a_model():
+    return 3
+
+
+def _faulty(fault, in_pass="performance"):
+    helper = subprocess.Popen(["sleep", "600"])
+    _log(helper=helper.pid)
+    armed, timed_calls = _in_pass(in_pass), []
+
+    def model(x):
+        if armed and _is_timed():
+            timed_calls.append(None)
+            if len(timed_calls) == 3:
+                _log(helper=helper.pid, faulted=True)
+                fault()
+        return x[:, :10]
+
+    return model
+
+
+def _raise():
+    raise ValueError("[bold]boom[/bold]")
+
+
+def raises():
+    return _faulty(_raise)
+
+
+def raises_in_accuracy():
+    return _faulty(_raise, "accuracy")
+
+
+def crashes():
+    return _faulty(lambda: ctypes.string_at(0))
+
+
+def exits_quietly():
+    return _faulty(lambda: os._exit(0))
+
+
+def calls_sys_exit():
+    return _faulty(lambda: sys.exit(0))
+
+
+def hangs():
+    # PyDLL keeps the interpreter lock, so no thread in the child can come to the rescue.
+    return _faulty(lambda: ctypes.PyDLL(None).sleep(600))
+
+
+def hangs_while_loading():
+    _faulty(None)
+    time.sleep(600)
+
+
+def raises_at_once():
+    return lambda x: x @ np.ones(7)

@@ -1,0 +1,119 @@
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import COMMAND, factory, result_in
+
+DIGITS = ("--dataset", "digits", "--out", "out")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def assert_no_process_is_left(calls):
+    last = calls()[-1]
+    wait_until(lambda: is_gone(last["pid"]) and is_gone(last["helper"]))
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [
+        ("raises", [], "ValueError: [bold]boom[/bold] (factories.py, line"),
+        ("raises", ["--scenario", "Server", "--qps", 500], "ValueError: [bold]boom[/bold]"),
+        ("raises", ["--scenario", "Offline"], "ValueError: [bold]boom[/bold]"),
+        ("raises", ["--scenario", "MultiStream", "--workers", 2], "ValueError: [bold]boom[/bold]"),
+        ("crashes", [], "crashed with SIGSEGV"),
+        ("exits_quietly", [], "exited with status 0 before it had finished"),
+        ("calls_sys_exit", [], "SystemExit"),
+        ("hangs", ["--timeout", 2], "the model gave no answer for 2 s"),
+        ("hangs", ["--timeout", 2, "--scenario", "Server", "--qps", 50], "raise --timeout"),
+    ],
+)
+def test_a_faulty_model_fails_the_run_with_its_cause(cli, calls, model, flags, cause):
+    done = cli("run", factory(model), *DIGITS, "--duration", 1, *flags)
+    result = result_in("out")
+    assert (done.status, result["status"], result["performance"]) == (1, "failed", None)
+    assert done.error == f"error: {result['error']}"
+    assert result["error"].startswith("the performance pass")
+    assert cause in result["error"]
+    if "exit" not in model:
+        assert "factories.py" in Path("out/logs/performance.log").read_text()
+    assert_no_process_is_left(calls)
+
+
+def test_loading_has_its_own_limit(cli, calls):
+    done = cli(
+        "run", factory("hangs_while_loading"), *DIGITS, "--timeout", 0.1, "--load-timeout", 4
+    )
+    assert done.status == 1
+    assert "fetching the model timed out" in done.error
+    assert "--load-timeout" in done.error
+    assert_no_process_is_left(calls)
+
+
+def test_a_failed_query_is_never_scored_and_the_finished_pass_is_kept(cli, calls):
+    done = cli("run", factory("raises_in_accuracy"), *DIGITS, "--mode", "both", "--duration", 0.1)
+    result = result_in("out")
+    assert (done.status, result["status"], result["accuracy"]) == (1, "failed", None)
+    assert result["performance"]["valid"]
+    assert "VALID" in done.out
+    assert not Path("out/accuracy/accuracy.txt").exists()
+    assert '"data" : ""' not in Path("out/accuracy/mlperf_log_accuracy.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -signal.SIGKILL)],
+)
+def test_stopping_the_command_leaves_a_readable_folder_and_no_process(calls, stop, status):
+    command = subprocess.Popen(
+        [COMMAND, "run", factory("hangs"), *DIGITS, "--duration", "1"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A test runner started in the background would pass on an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    log = Path(os.environ["SPY_LOG"])
+    wait_until(lambda: log.exists() and "faulted" in log.read_text())
+    os.killpg(command.pid, stop)
+    _, errors = command.communicate(timeout=60)
+    assert (command.returncode, result_in("out")["status"]) == (status, "interrupted")
+    assert "Traceback" not in errors
+    assert_no_process_is_left(calls)
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "message"),
+    [
+        ("raises_at_once", 1, "on a batch of 1x4 float32, it raised ValueError"),
+        ("returns_nothing", 2, "returned no array"),
+        ("one_row_whatever_the_batch", 2, "gave 1 rows for a batch of 2"),
+        ("not_a_model", 2, "returned int, which cannot be called"),
+        ("identiy", 2, "did you mean 'identity'"),
+        ("subtracts", 2, "the model takes (a, b) but its inputs are (x)"),
+    ],
+)
+def test_an_unusable_model_is_found_before_timing(cli, model, status, message):
+    done = cli(
+        "run", factory(model), "--input", "x:4:float32", "--scenario", "Offline", "--out", "out"
+    )
+    assert (done.status, result_in("out")["status"]) == (status, "failed")
+    assert message in done.error
+    assert not Path("out/performance").exists()

@@ -1,0 +1,70 @@
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+COMMAND = str(Path(sys.executable).with_name("spanbench"))
+SCENARIOS = ("SingleStream", "MultiStream", "Server", "Offline")
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def error(self):
+        """The one line that a failed command ends with."""
+        (line,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert self.err.endswith(line + "\n")
+        return line
+
+
+def factory(name):
+    return f"{ROOT / 'tests/factories.py'}:{name}"
+
+
+def torch_factory(name):
+    return f"{ROOT / 'tests/torch_factories.py'}:{name}"
+
+
+def brief(scenario):
+    """Settings for a run whose verdict does not depend on how busy the machine is."""
+    server = {"qps": 1500, "max_latency_ms": 60_000} if scenario == "Server" else {}
+    return {"scenario": scenario, "duration": 0.2} | server
+
+
+def result_in(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def logged(folder, part="performance"):
+    """LoadGen's detail log, read without the product's parser."""
+    lines = (Path(folder) / part / "mlperf_log_detail.txt").read_text().splitlines()
+    entries = [json.loads(line.removeprefix(":::MLLOG ")) for line in lines]
+    values = {entry["key"]: entry["value"] for entry in entries}
+    values["errors"] = [entry["value"] for entry in entries if entry["metadata"]["is_error"]]
+    return values
+
+
+def responses(folder, part="accuracy", dtype=np.float32):
+    entries = json.loads((Path(folder) / part / "mlperf_log_accuracy.json").read_text())
+    return [(e["qsl_idx"], np.frombuffer(bytes.fromhex(e["data"]), dtype)) for e in entries]
+
+
+def log_every_response(folder):
+    """A user.conf that makes LoadGen keep a performance pass's response bytes."""
+    path = Path(folder) / "user.conf"
+    path.write_text("*.*.accuracy_log_sampling_target = 1000000000\n")
+    return path
+
+
+def held_out_digits():
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    return (pixels[::5] / 16).astype(np.float32), labels[::5]
