@@ -32,7 +32,11 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
 
 def one_line(error: BaseException, limit: int = 400) -> str:
     """An exception's type and message. Frameworks' messages can run to pages."""
-    message = " ".join(str(error).split())
+    message = str(error).strip()
+    if "Traceback" in message:
+        # TorchScript puts its own stack in the message, and the cause last.
+        message = message.splitlines()[-1].removeprefix(f"{type(error).__name__}: ")
+    message = " ".join(message.split())
     if len(message) > limit:
         message = message[:limit] + "..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -16,14 +16,29 @@ def _on_use(agent_class: str) -> Callable[[ModelRequest], Agent]:
 
 PYTORCH = Backend(
     _on_use("spanbench.agents.pytorch:PyTorchAgent"),
-    formats=("definition", "factory"),
+    formats=("definition", "factory", "huggingface", "pt2", "torchscript", "torch-pickle"),
     requires=("torch",),
     extra="torch",
+    options=("compile", "channels_last"),
 )
 ONNXRUNTIME = Backend(
     _on_use("spanbench.agents.onnxruntime:OnnxRuntimeAgent"),
     formats=("onnx",),
     requires=("onnxruntime", "onnx"),
     extra="onnxruntime",
+    options=("providers", "optimization"),
+)
+TENSORFLOW = Backend(
+    _on_use("spanbench.agents.tensorflow:TensorFlowAgent"),
+    formats=("definition", "factory", "savedmodel", "keras", "graphdef"),
+    requires=("tensorflow", "keras"),
+    extra="tensorflow",
+    options=("xla", "outputs"),
+)
+JAX = Backend(
+    _on_use("spanbench.agents.jax:JaxAgent"),
+    formats=("definition", "factory", "jax-export"),
+    requires=("jax", "jaxlib"),
+    extra="jax",
 )
 NUMPY = Backend(_on_use("spanbench.agents.numpy:NumpyAgent"), formats=("definition", "factory"))

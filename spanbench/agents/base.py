@@ -20,6 +20,9 @@ class ModelRequest:
     dtype: str | None = None
     """None leaves the model in the type that it comes in."""
     threads: int = 1
+    """For one batch."""
+    workers: int = 1
+    """How many threads may call `predict` at once."""
     options: dict[str, str] = field(default_factory=dict)
 
 
@@ -64,3 +67,13 @@ class LevelUnavailableError(Exception):
 class TracesLayers(Protocol):
     def trace_layers(self, recorder: Recorder) -> AbstractContextManager[None]:
         """Record a span for each layer that runs while the context is open."""
+
+
+@runtime_checkable
+class Compiles(Protocol):
+    @property
+    def compiles_per_shape(self) -> bool:
+        """If so, batches are padded to a few sizes, and warm-up compiles each."""
+
+    def compilations(self) -> int:
+        """How many there have been so far."""

@@ -1,15 +1,17 @@
 """Which backend runs which model."""
 
+import sys
 from collections.abc import Mapping
 
 from spanbench.agents.base import Backend
 from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source
 from spanbench.conf.registry import load_plugin, missing_modules, registered, require
 from spanbench.errors import InputError, unknown_name
+from spanbench.models.factory import packages_of
 from spanbench.models.reference import source_format
 from spanbench.models.to_onnx import CONVERTIBLE_FORMATS
 
-_PREFERRED = ("pytorch", "onnxruntime", "numpy")
+_PREFERRED = ("pytorch", "onnxruntime", "tensorflow", "jax", "numpy")
 _FOR_PLAIN_CALLABLES = "numpy"
 
 
@@ -41,19 +43,32 @@ def choose_backend(manifest: Manifest, asked: str | None) -> tuple[str | None, S
     name = asked or _first_able(manifest)
     get_backend(name)
     if not can_run(name, manifest) or (source := manifest.source_for(name)) is None:
-        able = [other for other in backend_names() if can_run(other, manifest)]
-        raise InputError(f"{name} cannot run {manifest.name}; use --backend {' or '.join(able)}")
+        raise InputError(
+            f"{name} cannot run {manifest.name}; use --backend {_first_able(manifest)}"
+        )
     return name, source
 
 
 def backend_for_object(model: object) -> str:
     """The backend whose framework defines the model's class, or one of its bases."""
-    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    packages = packages_of(model)
     for name in backend_names():
         backend = get_backend(name)
         if "factory" in backend.formats and packages & set(backend.requires):
             return name
     return _FOR_PLAIN_CALLABLES
+
+
+def other_likely_backends(inferred: str) -> list[str]:
+    """A plain function does not show its framework, but what its file imported is a hint."""
+    if inferred != _FOR_PLAIN_CALLABLES:
+        return []
+    backends = {name: get_backend(name) for name in backend_names()}
+    return [
+        name
+        for name, backend in backends.items()
+        if "factory" in backend.formats and sys.modules.keys() & set(backend.requires)
+    ]
 
 
 def check_backend(name: str, options: Mapping[str, str]) -> None:
@@ -66,6 +81,9 @@ def check_backend(name: str, options: Mapping[str, str]) -> None:
 def _first_able(manifest: Manifest) -> str:
     able = [name for name in backend_names() if can_run(name, manifest)]
     if not able:
-        raise InputError(f"no backend can run {manifest.name}; see `spanbench list`")
+        raise InputError(
+            f"no backend loads {manifest.name}; give an ONNX, torch.export, TorchScript, .keras, "
+            "frozen .pb or jax.export file, a SavedModel, or FILE.py:FUNCTION"
+        )
     installed = [name for name in able if not missing_modules(get_backend(name).requires)]
     return (installed or able)[0]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from spanbench.agents.affinity import confine_to_cores
 from spanbench.agents.base import ModelRequest
 from spanbench.conf.inputs import FLOAT_DTYPES
 from spanbench.datasets.base import Array
@@ -18,8 +19,6 @@ _NDARRAY = np.ndarray
 
 
 class NumpyAgent:
-    """Its threads are those of BLAS and OpenMP, which the process's environment has limited."""
-
     device = "cpu"
 
     def __init__(self, request: ModelRequest) -> None:
@@ -29,12 +28,15 @@ class NumpyAgent:
         if request.dtype not in (None, *FLOAT_DTYPES):
             raise InputError(f"NumPy has no {request.dtype}; use {', '.join(FLOAT_DTYPES)}")
         input_dtypes = [spec.dtype for spec in model.inputs if spec.dtype in FLOAT_DTYPES]
-        self.dtype: str | None = request.dtype or next(iter(input_dtypes), None)
         self.notes = []
+        # What a function computes in cannot be seen from outside.
+        self.dtype = request.dtype
         if model.format == "definition":
             self.dtype = self.dtype or "float32"
             self._call = DEFINITIONS[model.entry].build(NumpyPrimitives(model.path, self.dtype))
         else:
+            # The environment limits BLAS and OpenMP, but a function can use any other thread pool.
+            confine_to_cores(request.threads * request.workers)
             names = [spec.name for spec in model.inputs]
             self._call = bind_inputs(call_factory(model.path, model.entry), names)
             if request.dtype:
@@ -55,4 +57,7 @@ def _casting(call: Callable[..., Any], dtype: str) -> Callable[..., Any]:
 
 def _as_arrays(output: object) -> Sequence[Array]:
     """Numbers, lists of them, and other libraries' arrays."""
-    return [] if output is None else [np.atleast_1d(np.asarray(output))]
+    array = np.atleast_1d(np.asarray(output))
+    if array.dtype.kind not in "biufc" or not array.size:
+        raise InputError(f"the model returned no array, but {output!r:.60}; return its outputs")
+    return [array]

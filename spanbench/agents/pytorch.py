@@ -1,47 +1,72 @@
 """PyTorch, in inference mode."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from spanbench.agents.base import ModelRequest
+from spanbench.agents.base import LevelUnavailableError, ModelRequest
+from spanbench.agents.devices import (
+    choose_device,
+    device_name,
+    require_cuda_for_tf32,
+    storage_dtype,
+)
+from spanbench.agents.options import one_of, switch
 from spanbench.agents.pytorch_layers import traced_layers
 from spanbench.conf.choices import Dtype
-from spanbench.conf.inputs import FLOAT_DTYPES
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.calling import find_tensors
-from spanbench.models.torch_module import (
-    bind_torch_inputs,
-    dtype_name,
-    load_torch_model,
-    weights_dtype,
-)
+from spanbench.models.torch_module import bind_torch_inputs, load_torch_model, weights_dtype
 from spanbench.tracer.recorder import Recorder
+
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_COMPILE_SWITCH = {"true": "default", "1": "default", "false": None, "0": None}
+_MAX_COMPILED_SHAPES = 4096
 
 
 class PyTorchAgent:
     def __init__(self, request: ModelRequest) -> None:
-        self._device = _choose_device(request.device)
-        self.device = str(self._device)
-        self._accelerator = None if self.device == "cpu" else getattr(torch, self._device.type)
+        artifact, options = request.model, request.options
+        kind, number = choose_device(request.device, f"PyTorch {torch.__version__}", _device_count)
+        require_cuda_for_tf32(request.dtype, kind)
+        self.device = device_name(kind, number)
+        self._device = torch.device(self.device)
+        self._accelerator = None if kind == "cpu" else getattr(torch, kind)
         if self._accelerator:
             self._accelerator.set_device(self._device)
             self.gpu_name = self._accelerator.get_device_name(self._device)
-        if request.dtype == Dtype.TF32 and self._device.type != "cuda":
-            raise InputError("tf32 exists only on CUDA devices; use --dtype float32")
+        mode = one_of(options, "compile", [*_COMPILE_SWITCH, *_COMPILE_MODES], "false")
+        self._compile_mode = _COMPILE_SWITCH.get(mode, mode)
+        self._channels_last = switch(options, "channels_last")
 
-        self._model = load_torch_model(request.model)
-        # After loading, in case the factory set any of these.
+        self._model = load_torch_model(artifact, self._device)
+        # After loading, in case a factory set any of these.
         _configure(request.threads, tf32=request.dtype == Dtype.TF32)
-        asked = getattr(torch, request.dtype.replace("tf32", "float32")) if request.dtype else None
+        # An exported graph fixes its types, inputs included.
+        converts = artifact.format != "pt2"
+        asked = storage_dtype(request.dtype) if converts else None
         if isinstance(self._model, torch.nn.Module):
-            self._model.to(self._device, asked)
-        self._float_dtype: torch.dtype | None = asked or weights_dtype(self._model)
-        self.dtype = request.dtype or _found_dtype(self._float_dtype, request)
-        self._call = bind_torch_inputs(self._model, request.model)
+            if asked:
+                self._model.to(getattr(torch, asked))
+            if self._channels_last:
+                self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        found = asked or weights_dtype(self._model)
+        self._input_dtype: torch.dtype | None = (
+            getattr(torch, found) if found and converts else None
+        )
+        # With no weights to look at, as for a plain function, the type is unknown.
+        self.dtype = request.dtype if found == storage_dtype(request.dtype) else found
+
+        self.compiles_per_shape = bool(self._compile_mode) or hasattr(self._model, "_orig_mod")
+        if self.compiles_per_shape:
+            # Past this limit, PyTorch would go back to eager mode with only a warning.
+            torch._dynamo.config.recompile_limit = _MAX_COMPILED_SHAPES
+            torch._dynamo.config.accumulated_recompile_limit = _MAX_COMPILED_SHAPES
+        self._call = bind_torch_inputs(self._model, artifact, self._compiled())
 
     def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
         if self._accelerator:
@@ -60,15 +85,31 @@ class PyTorchAgent:
                 self._accelerator.synchronize(self._device)
             return [_to_host(tensor) for tensor in tensors]
 
+    def compilations(self) -> int:
+        """Including those of parts that the model compiles itself."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+
     def trace_layers(self, recorder: Recorder) -> AbstractContextManager[None]:
+        if self._compile_mode:
+            raise LevelUnavailableError("a compiled model does not call its layers")
         return traced_layers(self._model, recorder)
+
+    def _compiled(self) -> Callable[..., Any] | None:
+        if self._compile_mode is None:
+            return None
+        if isinstance(self._model, torch.jit.ScriptModule):
+            raise InputError("torch.compile cannot compile TorchScript; drop --option compile")
+        return torch.compile(self._model, mode=self._compile_mode, dynamic=False)
 
     def _to_device(self, array: Array) -> torch.Tensor:
         tensor = torch.from_numpy(array)
         if self._accelerator:
             tensor = tensor.to(self._device)
-        if self._float_dtype not in (None, tensor.dtype) and tensor.is_floating_point():
-            tensor = tensor.to(self._float_dtype)
+        if self._input_dtype not in (None, tensor.dtype) and tensor.is_floating_point():
+            tensor = tensor.to(self._input_dtype)
+        if self._channels_last and array.ndim == 4:
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
         return tensor
 
 
@@ -77,21 +118,8 @@ def _to_host(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _choose_device(asked: str) -> torch.device:
-    if asked == "auto":
-        asked = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, number = asked.partition(":")
-    if kind == "cpu":
-        return torch.device("cpu")
-    count_devices: Callable[[], Any] = getattr(torch, kind).device_count
-    if int(number or 0) >= (count := count_devices()):
-        if getattr(torch.version, kind) is None:
-            cause = f"this build of PyTorch ({torch.__version__}) has no {kind.upper()} support"
-        else:
-            cause = f"PyTorch finds {count} {kind.upper()} device{'' if count == 1 else 's'}"
-        fix = f"{kind}:0" if count else "cpu"
-        raise InputError(f"--device {asked}: {cause}; use --device {fix}")
-    return torch.device(kind, int(number or 0))
+def _device_count(kind: str) -> int:
+    return int(getattr(torch, kind).device_count()) if getattr(torch, kind).is_available() else 0
 
 
 def _configure(threads: int, tf32: bool) -> None:
@@ -101,9 +129,3 @@ def _configure(threads: int, tf32: bool) -> None:
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     # ONNX Runtime also searches for its convolution algorithms; warm-up pays for both.
     torch.backends.cudnn.benchmark = True
-
-
-def _found_dtype(weights: torch.dtype | None, request: ModelRequest) -> str | None:
-    if weights is not None:
-        return dtype_name(weights)
-    return next((spec.dtype for spec in request.model.inputs if spec.dtype in FLOAT_DTYPES), None)

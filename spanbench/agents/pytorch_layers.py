@@ -23,8 +23,10 @@ from spanbench.tracer.recording import Site
 def traced_layers(model: object, recorder: Recorder) -> Iterator[None]:
     if not isinstance(model, torch.nn.Module):
         raise LevelUnavailableError("the model is a plain function, not a torch.nn.Module")
-    if _is_opaque(model):
-        raise LevelUnavailableError("a compiled or scripted module does not call its layers")
+    if _is_opaque(model) or (any(model.children()) and all(map(_is_opaque, model.children()))):
+        raise LevelUnavailableError(
+            "a compiled, scripted or exported model does not call its layers"
+        )
     try:
         calls = {module: _recording_call(path, module, recorder) for path, module in _layers(model)}
     except AttributeError as absent:

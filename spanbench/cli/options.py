@@ -25,8 +25,8 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A built-in name (see `spanbench list`), a model file, a .toml manifest, "
-        "or FILE.py:FUNCTION.",
+        help="A built-in name (see `spanbench list`), a model file or folder, "
+        "a .toml manifest, hf:ORG/NAME, or FILE.py:FUNCTION.",
         show_default=False,
     ),
 ]
@@ -54,6 +54,9 @@ Inputs = Annotated[
 ]
 Options = Annotated[
     list[str] | None, _option(_MODEL, "KEY=VALUE", "A backend's option. Repeatable.", "--option")
+]
+TrustCode = Annotated[
+    bool, _option(_MODEL, None, "Load a model whose loading can run code.", "--trust-code")
 ]
 Dataset = Annotated[
     str | None,

@@ -18,6 +18,7 @@ def run(
     threads: opt.Threads = None,
     inputs: opt.Inputs = None,
     options: opt.Options = None,
+    trust_code: opt.TrustCode = False,
     dataset: opt.Dataset = None,
     data_dir: opt.DataDir = None,
     count: opt.Count = None,

@@ -19,6 +19,8 @@ _AXIS = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 Axis = int | str | tuple[int, int]
 """A length, the name of a length that the model leaves open, or an inclusive range of lengths."""
+ANY_SHAPE: tuple[Axis, ...] = ("...",)
+"""For an input whose file does not even give the number of axes."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class InputSpec:
     dtype: str
     high: int | None = None
     """Synthetic integers are drawn below this."""
+
+    @property
+    def largest_shape(self) -> tuple[int, ...]:
+        """Once no axis is left open."""
+        return tuple(axis[1] if isinstance(axis, tuple) else int(axis) for axis in self.shape)
 
     def __str__(self) -> str:
         high = "" if self.high is None else f":{self.high}"

@@ -33,8 +33,8 @@ class Source(Checked):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if not (self.file or self.factory or self.definition):
-            raise ValueError("give one of file, factory or definition")
+        if not (self.file or self.factory or self.definition or self.hub):
+            raise ValueError("give one of file, factory, hub or definition")
         if self.factory and (self.file or self.definition or self.hub):
             raise ValueError("a factory makes the whole model; remove file, definition and hub")
         if self.factory and ":" not in self.factory:

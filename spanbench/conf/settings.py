@@ -58,6 +58,7 @@ class RunSettings(Checked):
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     dtype: Annotated[Dtype, BeforeValidator(from_text(Dtype.parse))] | None = None
     options: dict[str, str] = Field(default_factory=dict)
+    trust_code: bool = False
     trace_level: Annotated[TraceLevel, BeforeValidator(from_text(TraceLevel.parse))] = (
         TraceLevel.NONE
     )
@@ -84,9 +85,15 @@ def flag_for(field: str) -> str:
 
 
 def check_settings(**given: Any) -> RunSettings:
-    """Build settings from what the user gave; None stands for an option left out."""
+    """Build settings from what the user gave; None or False is an option left out."""
     try:
-        return RunSettings(**{name: value for name, value in given.items() if value is not None})
+        return RunSettings(
+            **{
+                name: value
+                for name, value in given.items()
+                if value is not None and value is not False
+            }
+        )
     except ValidationError as error:
         field, problem = first_problem(error, RunSettings.model_fields)
         flag = f"{flag_for(field.partition('.')[0])}: " if field else ""

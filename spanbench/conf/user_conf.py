@@ -94,6 +94,7 @@ _KEYS = {
         )
     },
 }
+_IGNORED_BY_LOADGEN = ((Scenario.OFFLINE, "max_query_count"), (Scenario.OFFLINE, "max_duration"))
 
 
 @dataclass(frozen=True)
@@ -123,15 +124,24 @@ class UserConf:
             settings[_KEYS[line.key].fields[scenario]] = line.value
         return settings
 
-    def note_on_unused_lines(self, model: str, scenario: Scenario) -> str | None:
+    def notes_on_unused_lines(self, model: str, scenario: Scenario) -> list[str]:
         """Lines for other models are normal, but also how a misspelt model name goes unseen."""
-        others = sorted({line.model for line in self.lines} - {"*", model.lower()})
-        if others:
+        notes = [
+            f"{self.path}, line {line.number}: {line.key} has no effect in {scenario}"
+            for line in self.lines
+            if line.model in ("*", model.lower())
+            and line.scenario is scenario
+            and line.value
+            and (not _applies(line, model, scenario) or (scenario, line.key) in _IGNORED_BY_LOADGEN)
+        ]
+        if others := sorted({line.model for line in self.lines} - {"*", model.lower()}):
             shown = ", ".join(others[:3]) + (" and others" if len(others) > 3 else "")
-            return f"{self.path}: lines for {shown} are skipped; this model's name is {model}"
-        if not any(_applies(line, model, scenario) for line in self.lines):
-            return f"{self.path}: no line applies to {model}.{scenario}"
-        return None
+            notes.append(
+                f"{self.path}: lines for {shown} are skipped; this model's name is {model}"
+            )
+        if not notes and not any(_applies(line, model, scenario) for line in self.lines):
+            notes.append(f"{self.path}: no line applies to {model}.{scenario}")
+        return notes
 
 
 def loadgen_fields(scenario: Scenario) -> list[str]:

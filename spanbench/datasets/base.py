@@ -21,6 +21,8 @@ class DatasetRequest:
     inputs: tuple[InputSpec, ...] = ()
     """The model's inputs, where they are known."""
     recipe: str | None = None
+    processor_dir: str | None = None
+    """A folder with the model's own Transformers preprocessor, if it has one."""
     label_offset: int = 0
 
 

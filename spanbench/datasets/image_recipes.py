@@ -6,13 +6,15 @@ in decoder, filter and rounding, and each of those moves top-1.
 
 import io
 from dataclasses import dataclass
-from typing import Literal
+from functools import cache
+from typing import Any, Literal
 
 import numpy as np
 
 from spanbench.datasets.base import Array
 
 CROP_FRACTION = 0.875
+PROCESSOR_FILE = "preprocessor_config.json"
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -31,9 +33,6 @@ class Recipe:
     @property
     def modules(self) -> tuple[str, ...]:
         return ("PIL", "cv2") if self.decoder == "opencv" else ("PIL",)
-
-    def library_versions(self) -> list[str]:
-        return [__import__(module).__version__ for module in self.modules]
 
     def crop(self, file_bytes: bytes, side: int) -> Array:
         """RGB bytes, `side` x `side` x 3."""
@@ -78,6 +77,35 @@ class Recipe:
 
         interpolation = cv2.INTER_AREA if method == "area" else cv2.INTER_LINEAR
         return cv2.resize(image, (width, height), interpolation=interpolation)
+
+
+@dataclass(frozen=True)
+class OwnProcessor:
+    """A Transformers model's own image processor, which stands in for a recipe."""
+
+    folder: str
+    settings: str
+    """Its configuration's text, so that the cache follows it."""
+    modules = ("PIL", "transformers")
+
+    def crop(self, file_bytes: bytes, side: int) -> Array:
+        from PIL import Image
+
+        with Image.open(io.BytesIO(file_bytes)) as image:
+            values = _load_processor(self.folder)(image.convert("RGB"), return_tensors="np")
+        return np.asarray(values["pixel_values"][0], dtype=np.float32).transpose(1, 2, 0)
+
+    def normalise(self, crop: Array) -> Array:
+        return crop
+
+
+@cache
+def _load_processor(folder: str) -> Any:
+    from transformers import AutoImageProcessor
+
+    return AutoImageProcessor.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=False
+    )
 
 
 DEFAULT_RECIPE = "bicubic"

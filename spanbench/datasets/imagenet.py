@@ -11,7 +11,13 @@ from spanbench.conf.registry import require
 from spanbench.conf.text_files import read_text
 from spanbench.datasets.base import Array, DatasetRequest
 from spanbench.datasets.classification import Classification
-from spanbench.datasets.image_recipes import DEFAULT_RECIPE, RECIPES
+from spanbench.datasets.image_recipes import (
+    DEFAULT_RECIPE,
+    PROCESSOR_FILE,
+    RECIPES,
+    OwnProcessor,
+    Recipe,
+)
 from spanbench.datasets.sample_cache import cached_sample
 from spanbench.errors import InputError, one_line, unknown_name
 from spanbench.store.cache import fingerprint
@@ -38,19 +44,16 @@ class ImageNet(Classification):
         self._val_map = self._folder / "val_map.txt"
         if not self._val_map.is_file():
             raise InputError(f"{self._val_map} does not exist; --data-dir should be {_LAYOUT}")
-        recipe = request.recipe or DEFAULT_RECIPE
-        if recipe not in RECIPES:
-            raise InputError(f"preprocess.recipe: {unknown_name('recipe', recipe, RECIPES)}")
-        self._recipe = RECIPES[recipe]
+        self._recipe = _choose_recipe(request)
         require(self._recipe.modules, extra="imagenet", needed_by="imagenet")
         self.notes = []
-        if request.recipe is None:
+        if request.recipe is None and request.processor_dir is None:
             self.notes.append(
-                f"images are prepared with the '{recipe}' recipe; if the model was trained with "
-                "another, set preprocess.recipe in a manifest, or its accuracy will be too low"
+                f"images are prepared with the '{DEFAULT_RECIPE}' recipe; if the model was trained "
+                "with another, set preprocess.recipe in a manifest, or its accuracy will be too low"
             )
         self._side, self._channels_last = _geometry(request.inputs)
-        self._cache_key = (_CACHE_VERSION, self._recipe, self._recipe.library_versions())
+        self._cache_key = (_CACHE_VERSION, self._recipe, _decoder_versions(self._recipe))
         self._names, labels = _read_val_map(self._val_map)
         super().__init__(np.array(labels), CLASS_COUNT, request.label_offset)
 
@@ -78,6 +81,19 @@ class ImageNet(Classification):
             raise InputError(
                 f"{path} is not a whole image ({cause}); replace it or remove it from val_map.txt"
             ) from None
+
+
+def _choose_recipe(request: DatasetRequest) -> Recipe | OwnProcessor:
+    if request.recipe is None and (folder := request.processor_dir):
+        return OwnProcessor(folder, read_text(Path(folder) / PROCESSOR_FILE))
+    if (name := request.recipe or DEFAULT_RECIPE) not in RECIPES:
+        raise InputError(f"preprocess.recipe: {unknown_name('recipe', name, RECIPES)}")
+    return RECIPES[name]
+
+
+def _decoder_versions(recipe: Recipe | OwnProcessor) -> list[str]:
+    """Decoders and filters can round differently from one release to the next."""
+    return [__import__(module).__version__ for module in recipe.modules]
 
 
 def _geometry(inputs: tuple[InputSpec, ...]) -> tuple[int, bool]:

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from spanbench.conf.inputs import FLOAT_DTYPES, InputSpec
+from spanbench.conf.inputs import ANY_SHAPE, FLOAT_DTYPES, InputSpec
 from spanbench.datasets.base import Array, DatasetRequest
 from spanbench.errors import InputError
 
+SYNTHETIC = "synthetic"
 MAX_SAMPLES = 1024
 MIN_SAMPLES = 8
 TOTAL_BYTES = 64_000_000
@@ -53,6 +54,11 @@ class Synthetic:
 
 
 def _require_known_shape(spec: InputSpec) -> None:
+    if spec.shape == ANY_SHAPE:
+        raise InputError(
+            f"the model does not give the shape of input '{spec.name}'; give it with --input, "
+            f"for example --input {replace(spec, shape=(224, 224, 3))}"
+        )
     if open_axes := [axis for axis in spec.shape if isinstance(axis, str)]:
         example = replace(spec, shape=tuple(16 if a in open_axes else a for a in spec.shape))
         raise InputError(

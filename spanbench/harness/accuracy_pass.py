@@ -1,12 +1,17 @@
 """What an accuracy child does: answer every sample once, then score LoadGen's log."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from spanbench.accuracy.base import Score, Scorer
 from spanbench.accuracy.log import read_responses
 from spanbench.conf.registry import load_plugin
+from spanbench.datasets.base import Array
 from spanbench.errors import RunError
+from spanbench.harness.batching import Predict
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.loadgen import Hooks, LoadGenTest, run_test
 from spanbench.harness.system import (
@@ -33,7 +38,8 @@ def accuracy_pass(job: AccuracyJob, link: Link) -> Score:
     dataset = open_dataset(system.dataset, system.data)
     load_sample = sample_loader(dataset, system.model.model.inputs, link)
     link.begin(Phase("the accuracy pass", samples=test.sample_count))
-    run_test(test, build_pipeline(agent, dataset, load_sample, system.serving), link, Hooks())
+    pipeline = build_pipeline(agent, dataset, load_sample, system.serving)
+    run_test(test, replace(pipeline, predict=_noting_nan(pipeline.predict, link)), link, Hooks())
 
     link.begin(Phase("scoring"))
     logs = Path(test.log_dir)
@@ -44,3 +50,15 @@ def accuracy_pass(job: AccuracyJob, link: Link) -> Score:
         raise RunError(f"the log has {len(answered)} of {test.sample_count} samples")
     scorer: Scorer = load_plugin("scorer", system.dataset)
     return scorer(dataset, read_responses(logs / layout.ACCURACY_LOG))
+
+
+def _noting_nan(predict: Predict, link: Link) -> Predict:
+    """An arg-max over NaN gives class 0, which would pass for an ordinary wrong answer."""
+
+    def checked(inputs: Sequence[Array]) -> Sequence[Array]:
+        outputs = predict(inputs)
+        if any(output.dtype.kind == "f" and np.isnan(output).any() for output in outputs):
+            link.note("some outputs in the accuracy pass hold NaN; check the inputs and --dtype")
+        return outputs
+
+    return checked

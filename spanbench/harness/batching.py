@@ -30,6 +30,11 @@ class Serving:
         return sizes[bisect_left(sizes, size)] if sizes else size
 
 
+def bucket_sizes(max_batch_size: int) -> tuple[int, ...]:
+    """Powers of two, so that few shapes are compiled and no batch is more than half padding."""
+    return (*(2**power for power in range((max_batch_size - 1).bit_length())), max_batch_size)
+
+
 def split_query(
     ids: list[int], indices: list[int], pool: SamplePool, max_batch_size: int
 ) -> Iterator[tuple[list[int], list[int]]]:

@@ -17,13 +17,14 @@ from spanbench.store.atomic import replacing
 
 SAVED_SAMPLES = 4
 MAX_SAVED_BYTES = 32_000_000
+COPYING_NOTE = "the model writes to its input, so each batch is copied first; that is timed"
 
 
 def check_first_calls(pipeline: Pipeline, link: Link) -> Serving:
     """Refuse a model whose answers cannot be sent, and notice one that writes to its inputs."""
     serving = pipeline.serving
     pipeline.pool.load([0])
-    for size in {1, min(2, serving.max_batch_size)}:
+    for size in range(1, min(2, serving.max_batch_size) + 1):
         original = pipeline.pool.gather([0] * size)
         batch = [array.copy() for array in original]
         with link.model_call():
@@ -33,7 +34,7 @@ def check_first_calls(pipeline: Pipeline, link: Link) -> Serving:
         if any(a.tobytes() != b.tobytes() for a, b in zip(batch, original, strict=True)):
             serving = replace(serving, copy_inputs=True)
     if serving.copy_inputs:
-        link.note("the model writes to its input, so each batch is copied first; that is timed")
+        link.note(COPYING_NOTE)
     if any(output.dtype.kind == "f" and np.isnan(output).any() for output in outputs):
         link.note("the model's output for the first sample holds NaN; check its inputs and --dtype")
     return serving
@@ -61,7 +62,10 @@ def _call(pipeline: Pipeline, batch: Sample) -> Sample:
         raise
     except Exception as error:
         given = ", ".join(f"{format_shape(array.shape)} {array.dtype}" for array in batch)
-        raise RunError(f"on a batch of {given}, it raised {describe_exception(error)}") from error
+        cause = f"on a batch of {given}, it raised {describe_exception(error)}"
+        if len(batch[0]) > 1:
+            cause += "; a batch of 1 worked, so try --max-batch-size 1"
+        raise RunError(cause) from error
     if not outputs:
         raise InputError("the model returned no array or tensor; return its outputs")
     if odd := [output for output in outputs if output.dtype.kind not in "biufc"]:

@@ -68,6 +68,9 @@ class Hooks:
     def starting(self) -> None:
         pass
 
+    def unloading(self) -> None:
+        pass
+
 
 def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) -> Array:
     """Returns a row of `TIMING_COLUMNS` for each batch, then its worker, in order of start."""
@@ -87,13 +90,17 @@ def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) ->
         hooks.starting()
         sut.start()
 
+    def unload(indices: list[int]) -> None:
+        hooks.unloading()
+        pipeline.pool.unload()
+
     # The fast SUT gets plain lists, which saves an object for each sample.
     sut_handle = lg.ConstructFastSUT(sut.callback, _guarded(sut.flush, link))
     library = lg.ConstructQSL(
         test.sample_count,
         test.loaded_count,
         _guarded(load, link),
-        _guarded(lambda _: pipeline.pool.unload(), link),
+        _guarded(unload, link),
     )
     # With no such folder LoadGen returns as if it had run, and the process then crashes.
     Path(test.log_dir).mkdir(parents=True, exist_ok=True)

@@ -26,16 +26,22 @@ def read_performance(
     outcome: TimedOutcome,
     loadgen: LoadGenSettings,
     calibration: Calibration,
+    batch_delay_ms: float,
+    departures: list[str],
 ) -> Performance:
     metric, unit = _OFFICIAL_METRICS[loadgen.scenario]
     samples = int(batches["size"].sum())
     duration_s = float(batches["end_ns"].max() - batches["issued_ns"].min()) / 1e9
+    if loadgen.scenario is Scenario.OFFLINE:
+        # LoadGen's clock starts before it has listed the query's samples for us.
+        duration_s = log.values["result_max_latency_ns"] / 1e9
     value = _measured(log.values.get(metric))
     rate = _measured(log.values.get("result_qps_with_loadgen_overhead")) if unit == "ns" else value
-    reasons = invalid_reasons(log, loadgen, calibration, duration_s)
+    reasons = invalid_reasons(log, loadgen, calibration, duration_s, batch_delay_ms)
     return Performance(
         valid=not reasons,
         reasons=reasons,
+        departures=departures,
         metric=metric,
         value=value,
         unit=unit,
@@ -48,6 +54,7 @@ def read_performance(
         mean_batch_size=samples / len(batches["size"]),
         load_s=outcome.load_s,
         peak_memory_bytes=outcome.peak_memory_bytes,
+        compilations=outcome.compilations,
         traced=outcome.traced is not None,
     )
 

@@ -1,6 +1,7 @@
 """The samples that LoadGen has loaded, laid out so that most batches are views and not copies."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,10 @@ class SamplePool:
     def unload(self) -> None:
         for contents in (self.groups, self.group_of, self.alone, self._row_of):
             contents.clear()
+
+    def checksum(self) -> list[int]:
+        """To tell whether a model has written to the samples."""
+        return [zlib.crc32(array.data) for group in self.groups for array in group.arrays]
 
     def gather(self, indices: list[int]) -> Sample:
         """The batch of these samples, which all have one shape."""

@@ -9,14 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from spanbench.agents.base import ModelRequest
-from spanbench.agents.choice import backend_for_object, check_backend, get_backend
+from spanbench.agents.base import Agent, Compiles, ModelRequest
+from spanbench.agents.choice import (
+    backend_for_object,
+    check_backend,
+    get_backend,
+    other_likely_backends,
+)
 from spanbench.conf.choices import Scenario
 from spanbench.conf.inputs import InputSpec
 from spanbench.conf.manifest import Source
 from spanbench.datasets.base import Dataset, DatasetRequest
+from spanbench.datasets.image_recipes import PROCESSOR_FILE
+from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
-from spanbench.harness.batching import Serving
+from spanbench.harness.batching import Serving, bucket_sizes
 from spanbench.harness.calibration import Calibration, Calibrator, ServerLoad
 from spanbench.harness.first_calls import check_first_calls, save_outputs
 from spanbench.harness.link import Link, Phase
@@ -31,7 +38,13 @@ from spanbench.harness.system import (
 from spanbench.models.artifact import Artifact
 from spanbench.models.factory import call_factory
 from spanbench.models.fetch import fetch
-from spanbench.models.signature import apply_given_inputs, check_sample, inputs_like
+from spanbench.models.signature import (
+    apply_given_inputs,
+    as_sampled,
+    check_sample,
+    inputs_like,
+    with_lengths,
+)
 from spanbench.models.to_onnx import to_onnx
 
 MAX_LOADED_SAMPLES = 1024
@@ -46,6 +59,7 @@ class PrepareJob:
     dtype: str | None
     threads: int
     options: dict[str, str]
+    trust_code: bool
     fixed_batch_size: int | None
     dataset: str
     data: DatasetRequest
@@ -71,6 +85,7 @@ class Prepared:
     dataset_size: int
     sample_count: int
     loaded_count: int
+    shape_count: int
     data_fingerprint: str
     load_s: float
     """About how long a later child will take to load the model."""
@@ -81,25 +96,34 @@ class Prepared:
 def prepare(job: PrepareJob, link: Link) -> Prepared:
     start_s = perf_counter()
     link.begin(Phase("fetching the model"))
-    artifact = fetch(Source(**job.source))
+    artifact = fetch(Source(**job.source), job.trust_code)
     backend = job.backend or backend_for_object(call_factory(artifact.path, artifact.entry))
     check_backend(backend, job.options)
+    if job.backend is None and (others := other_likely_backends(backend)):
+        link.note(
+            f"the model is a plain function, so it gets NumPy arrays; if it takes tensors, "
+            f"use --backend {' or '.join(others)}"
+        )
     fetch_s = perf_counter() - start_s
 
-    data = replace(job.data, inputs=apply_given_inputs(artifact.inputs, job.data.inputs))
+    data = _dataset_request(job, artifact, link)
     dataset = open_dataset(job.dataset, data)
     sample_count, loaded_count = _sample_counts(job, dataset, link)
     inputs = data.inputs or inputs_like(dataset.load(0))
     needed = sample_count if job.accuracy else loaded_count
     data_fingerprint, examples = _read_samples(dataset, job.dataset, inputs, needed, link)
-    artifact = replace(artifact, inputs=inputs, batch_size=_fixed_batch_size(job, artifact))
+    artifact = replace(
+        artifact, inputs=as_sampled(inputs, examples), batch_size=_fixed_batch_size(job, artifact)
+    )
     if artifact.format not in get_backend(backend).formats:
         link.begin(Phase("converting the model to ONNX"))
-        artifact = to_onnx(artifact, job.dtype, examples)
+        artifact = _converted(artifact, job, examples)
 
     link.begin(Phase("loading the model"))
     start_s = perf_counter()
-    request = ModelRequest(artifact, job.device, job.dtype, job.threads, job.options)
+    request = ModelRequest(
+        artifact, job.device, job.dtype, job.threads, job.serving.workers, job.options
+    )
     agent = load_agent(backend, request)
     load_s = perf_counter() - start_s + (fetch_s if artifact.format == "factory" else 0)
     for note in [*getattr(dataset, "notes", ()), *getattr(agent, "notes", ())]:
@@ -107,7 +131,7 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
 
     link.begin(Phase("calling the model for the first time"))
     load_sample = sample_loader(dataset, artifact.inputs, link)
-    serving = _fit_batches(job, artifact.batch_size, link)
+    serving = _fit_batches(job, artifact, agent, link)
     serving = check_first_calls(build_pipeline(agent, dataset, load_sample, serving), link)
     start_s = perf_counter()
     load_sample(0)
@@ -126,11 +150,32 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
         len(dataset),
         sample_count,
         loaded_count,
+        len(examples),
         data_fingerprint,
         load_s,
         sample_load_s,
         calibration,
     )
+
+
+def _dataset_request(job: PrepareJob, artifact: Artifact, link: Link) -> DatasetRequest:
+    inputs = apply_given_inputs(artifact.inputs, job.data.inputs)
+    if job.dataset == SYNTHETIC:
+        with_defaults = tuple(with_lengths(spec, artifact.default_lengths) for spec in inputs)
+        if with_defaults != inputs:
+            link.note(f"samples are {', '.join(map(str, with_defaults))}; --input changes that")
+        inputs = with_defaults
+    has_processor = (Path(artifact.path) / PROCESSOR_FILE).is_file()
+    return replace(job.data, inputs=inputs, processor_dir=artifact.path if has_processor else None)
+
+
+def _converted(artifact: Artifact, job: PrepareJob, examples: list[Sample]) -> Artifact:
+    largest = max(examples, key=lambda sample: sum(array.size for array in sample))
+    converted = to_onnx(artifact, job.dtype, largest)
+    # The exporter fixes any axis that the model's code depends on.
+    for sample in examples:
+        check_sample(converted.inputs, sample, job.dataset)
+    return converted
 
 
 def _sample_counts(job: PrepareJob, dataset: Dataset, link: Link) -> tuple[int, int]:
@@ -180,9 +225,14 @@ def _fixed_batch_size(job: PrepareJob, artifact: Artifact) -> int | None:
     return artifact.batch_size or job.fixed_batch_size
 
 
-def _fit_batches(job: PrepareJob, fixed_size: int | None, link: Link) -> Serving:
-    serving = job.serving
+def _fit_batches(job: PrepareJob, artifact: Artifact, agent: Agent, link: Link) -> Serving:
+    serving, fixed_size = job.serving, artifact.batch_size
+    if artifact.max_batch_size and artifact.max_batch_size < serving.max_batch_size:
+        link.note(f"the model takes batches of at most {artifact.max_batch_size}")
+        serving = replace(serving, max_batch_size=artifact.max_batch_size)
     if fixed_size is None:
+        if isinstance(agent, Compiles) and agent.compiles_per_shape:
+            return replace(serving, padded_sizes=bucket_sizes(serving.max_batch_size))
         return serving
     if serving.max_batch_size != 1 or fixed_size != 1:
         padded = "" if fixed_size == 1 else "; smaller ones are padded, at the full cost"

@@ -21,7 +21,6 @@ class Responder:
 
     def __init__(self) -> None:
         self._layouts: dict[tuple[int, int], tuple[bytearray, list[lg.QuerySampleResponse]]] = {}
-        self._pointing: list[lg.QuerySampleResponse] = []
 
     def complete(self, ids: list[int], rows: Array | Sequence[Array]) -> None:
         count = len(ids)

@@ -74,7 +74,7 @@ def resolve_rules(
     scenario = settings.scenario
     loadgen = LoadGenSettings(scenario)
     official = settings.rules is Rules.MLPERF
-    loadgen.set("rules", **_built_in_rules(conf_name if official else "*", scenario))
+    loadgen.set("rules", **built_in_rules(conf_name if official else "*", scenario))
     if not official:
         loadgen.set("rules", min_duration_ms=QUICK_DURATION_MS, min_query_count=1)
         if scenario is Scenario.SERVER:
@@ -82,7 +82,7 @@ def resolve_rules(
     notes: list[str] = []
     if user_conf:
         loadgen.set("user.conf", **user_conf.settings(conf_name, scenario))
-        notes += filter(None, [user_conf.note_on_unused_lines(conf_name, scenario)])
+        notes += user_conf.notes_on_unused_lines(conf_name, scenario)
     notes += _apply_flags(loadgen, settings)
     if scenario is not Scenario.OFFLINE:
         percentile = loadgen.values[field_for("target_latency_percentile", scenario)]
@@ -92,7 +92,7 @@ def resolve_rules(
     return loadgen, notes
 
 
-def _built_in_rules(conf_name: str, scenario: Scenario) -> dict[str, Any]:
+def built_in_rules(conf_name: str, scenario: Scenario) -> dict[str, Any]:
     rules = lg.TestSettings()
     # Type 0 reads the rules compiled into LoadGen, and can be repeated.
     rules.FromConfig("", conf_name, scenario.value, 0)

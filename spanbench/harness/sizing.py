@@ -58,10 +58,10 @@ def size_accuracy(
 
 
 def size_traced(
-    scored: LoadGenSettings, calibration: Calibration, serving: Serving, queries: int | None
+    base: LoadGenSettings, calibration: Calibration, serving: Serving, queries: int | None
 ) -> Sized:
     """A short pass of the same scenario. In Offline, `queries` counts samples, as LoadGen's do."""
-    loadgen = scored.copy()
+    loadgen = _with_hints(base, calibration, serving)
     if queries is None:
         per_second = loadgen.values.get("server_target_qps", 1e9 / calibration.query_ns)
         fewest, most = _TRACED_QUERIES

@@ -42,7 +42,7 @@ def load_agent(backend_name: str, request: ModelRequest) -> Agent:
     if request.dtype not in (None, agent.dtype):
         raise InputError(
             f"--dtype {request.dtype}: {backend_name} runs this model in "
-            f"{agent.dtype or 'a type that it does not report'}; drop --dtype"
+            f"{agent.dtype or 'a type that it does not report'}; drop --dtype, or convert the model"
         )
     return agent
 

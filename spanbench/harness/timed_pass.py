@@ -10,8 +10,10 @@ from time import perf_counter
 
 import numpy as np
 
+from spanbench.agents.base import Agent, Compiles
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.loadgen import WARM_UP_NS, Hooks, LoadGenTest, run_test
+from spanbench.harness.pool import SamplePool
 from spanbench.harness.system import (
     SystemSpec,
     build_pipeline,
@@ -37,26 +39,45 @@ class TimedOutcome:
     load_s: float
     peak_memory_bytes: int
     wall_clock_offset_ns: int
+    compilations: int | None
+    samples_changed: bool
     traced: Traced | None
 
 
 class _TimedHooks(Hooks):
     warm_up_ns = WARM_UP_NS
 
-    def __init__(self, job: TimedJob, link: Link, tracing: Tracing) -> None:
-        self._job, self._link, self._tracing = job, link, tracing
+    def __init__(
+        self, job: TimedJob, link: Link, tracing: Tracing, agent: Agent, pool: SamplePool
+    ) -> None:
+        self._job, self._link, self._tracing, self._agent = job, link, tracing, agent
+        self._pool = pool
+        self._compilations_before = 0
+        self._checksum: list[int] = []
+        self.samples_changed = False
 
     def load(self, load_samples: Callable[[], None]) -> None:
         self._link.begin(Phase("loading samples", steps=self._job.test.loaded_count))
         with self._tracing.loading("load samples"):
             load_samples()
+        self._checksum = self._pool.checksum()
 
     def warming_up(self) -> None:
         self._link.begin(Phase("warming up"))
 
     def starting(self) -> None:
         self._tracing.discard_warm_up()
+        self._compilations_before = self.compilations() or 0
         self._link.begin(self._job.phase)
+
+    def unloading(self) -> None:
+        self.samples_changed = self._pool.checksum() != self._checksum
+
+    def compilations(self) -> int | None:
+        """Since the clock started. None if the backend has no compiler to ask."""
+        if not isinstance(self._agent, Compiles):
+            return None
+        return self._agent.compilations() - self._compilations_before
 
 
 def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
@@ -71,7 +92,7 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
     load_sample = sample_loader(dataset, system.model.model.inputs, link)
     pipeline = build_pipeline(agent, dataset, tracing.preprocessing(load_sample), system.serving)
 
-    traced = None
+    traced, hooks = None, _TimedHooks(job, link, tracing, agent, pipeline.pool)
     with ExitStack() as instruments:
         if job.trace:
             link.begin(Phase("measuring the trace's overhead"))
@@ -82,11 +103,18 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
                 qps = test.settings["server_target_qps"] / max(1, traced.overhead.ratio)
                 test = replace(test, settings=test.settings | {"server_target_qps": qps})
                 traced = replace(traced, server_qps=qps)
-        timings = run_test(test, pipeline, link, _TimedHooks(job, link, tracing))
+        timings = run_test(test, pipeline, link, hooks)
     peak_memory_bytes = _peak_memory_bytes()
     np.save(job.timings_path, timings)
     tracing.save()
-    return TimedOutcome(load_s, peak_memory_bytes, wall_clock_offset_ns(), traced)
+    return TimedOutcome(
+        load_s,
+        peak_memory_bytes,
+        wall_clock_offset_ns(),
+        hooks.compilations(),
+        hooks.samples_changed,
+        traced,
+    )
 
 
 def _peak_memory_bytes() -> int:

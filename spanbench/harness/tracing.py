@@ -1,8 +1,9 @@
 """Putting the recorder around a pass's stages."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -84,17 +85,27 @@ class Tracing:
             )
 
     def measure(self, agent: Agent, pipeline: Pipeline, sample: Sample, link: Link) -> Traced:
-        batch = [np.stack([array] * (self._job.batch_size if self._job else 1)) for array in sample]
+        """Predict and post-processing, with and without every span around and in them."""
+        indices = [0] * (self._job.batch_size if self._job else 1)
+        batch = [np.stack([array] * len(indices)) for array in sample]
+
+        def one_batch(stages: Pipeline) -> Callable[[], object]:
+            def run(ids: list[int], indices: list[int], issued_ns: Sequence[int]) -> None:
+                stages.respond(stages.predict(batch), indices)
+
+            wrapped = stages.wrap_batches(run) if stages.wrap_batches else run
+            return partial(wrapped, indices, indices, (0,))
 
         @contextmanager
         def traced() -> Iterator[Callable[[], object]]:
             with link.model_call(), self.instrumented(agent, pipeline) as instrumented:
-                yield lambda: instrumented.predict(batch)
+                yield one_batch(instrumented)
+            self._recorder.discard_warm_up()
 
         @contextmanager
         def untraced() -> Iterator[Callable[[], object]]:
             with link.model_call():
-                yield lambda: pipeline.predict(batch)
+                yield one_batch(pipeline)
 
         return Traced(measure_overhead(traced, untraced), self._unavailable)
 

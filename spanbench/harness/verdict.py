@@ -17,12 +17,16 @@ _KEEPING_UP = 0.9
 
 
 def invalid_reasons(
-    log: DetailLog, loadgen: LoadGenSettings, calibration: Calibration, duration_s: float
+    log: DetailLog,
+    loadgen: LoadGenSettings,
+    calibration: Calibration,
+    duration_s: float,
+    batch_delay_ms: float,
 ) -> list[str]:
     """Empty for a valid run. A logged error counts: LoadGen's verdict overlooks them."""
     if log.values["result_validity"] == "VALID" and not log.errors:
         return []
-    reasons = list(_Diagnosis(log, loadgen, calibration, duration_s).reasons())
+    reasons = list(_Diagnosis(log, loadgen, calibration, duration_s, batch_delay_ms).reasons())
     return reasons or [f"LoadGen: {log.values.get('result_invalid_reason') or 'INVALID'}"]
 
 
@@ -40,12 +44,17 @@ def finished_too_soon(log: DetailLog, loadgen: LoadGenSettings) -> bool:
 
 class _Diagnosis:
     def __init__(
-        self, log: DetailLog, loadgen: LoadGenSettings, calibration: Calibration, duration_s: float
+        self,
+        log: DetailLog,
+        loadgen: LoadGenSettings,
+        calibration: Calibration,
+        duration_s: float,
+        batch_delay_ms: float,
     ) -> None:
         self._results, self._errors = log.values, log.errors
         self._loadgen, self._settings = loadgen, loadgen.values
         self._calibration = calibration
-        self._duration_s = duration_s
+        self._duration_s, self._batch_delay_ms = duration_s, batch_delay_ms
 
     def reasons(self) -> Iterator[str]:
         explained = (_OVERLOADED, _RAN_OUT, *_MAXIMUMS)
@@ -77,7 +86,11 @@ class _Diagnosis:
             f"{self._settings['min_duration_ms'] / 1000:g} s"
         )
         if self._loadgen.scenario is Scenario.OFFLINE:
-            rate = round_up(self._results["result_samples_per_second"] * OFFLINE_HEADROOM)
+            # A run that was over in a moment understates the rate.
+            fastest = max(
+                self._results["result_samples_per_second"], self._calibration.samples_per_second
+            )
+            rate = round_up(fastest * OFFLINE_HEADROOM**2)
             return f"{rule}, as the expected rate was too low; use --qps {_plain(rate)}"
         latency_ms = round_down(self._duration_s * 1000 / self._results["result_query_count"])
         return (
@@ -123,6 +136,10 @@ class _Diagnosis:
         slowest_ms = self._results["result_max_latency_ns"] / 1e6
         looser = f"--max-latency-ms {_plain(round_up(1.5 * slowest_ms))}"
         fastest_ms = max(self._results["result_min_latency_ns"], self._calibration.query_ns) / 1e6
+        alone_ms = self._calibration.query_ns / 1e6
+        if keeping_up and alone_ms < self._bound_ms < 2 * self._batch_delay_ms + alone_ms:
+            delay_ms = _plain(round_down((self._bound_ms - alone_ms) / 4))
+            return f"queries wait for their batch to fill, so use --max-batch-delay-ms {delay_ms}"
         if fastest_ms < self._bound_ms:
             return f"use {self._lower_rate()}" + (f" or {looser}" if keeping_up else "")
         alone = f"one query alone takes {fastest_ms:.3g} ms, so use"

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,10 @@ import numpy as np
 from spanbench.errors import InputError, unknown_name
 
 SEED = 0
+_SEEDERS: dict[str, Callable[[Any], object]] = {
+    "torch": lambda torch: torch.manual_seed(SEED),
+    "tensorflow": lambda tf: tf.random.set_seed(SEED),
+}
 
 
 def split_factory(reference: str) -> tuple[Path, str]:
@@ -52,6 +57,11 @@ def call_factory(file: str, function: str) -> Callable[..., Any]:
     return model
 
 
+def packages_of(model: object) -> set[str]:
+    """The packages that define the model's class and its bases."""
+    return {base.__module__.partition(".")[0] for base in type(model).__mro__}
+
+
 def users_source_files() -> list[Path]:
     """The imported Python files that are not from the standard library or an installed package."""
     installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
@@ -71,8 +81,27 @@ def _seed() -> None:
     """Each pass calls the factory anew, and randomly initialised weights must come out the same."""
     random.seed(SEED)
     np.random.seed(SEED)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(SEED)
+    for name in _SEEDERS.keys() & sys.modules.keys():
+        _SEEDERS[name](sys.modules[name])
+    if _SeedOnImport not in sys.meta_path:
+        sys.meta_path.insert(0, _SeedOnImport)
+
+
+class _SeedOnImport:
+    """For a factory that imports its framework inside the function."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _SEEDERS else None
+        if spec and spec.loader:
+            run_module = spec.loader.exec_module
+
+            def run_and_seed(module: ModuleType) -> None:
+                run_module(module)
+                _SEEDERS[name](sys.modules[name])
+
+            vars(spec.loader)["exec_module"] = run_and_seed
+        return spec
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -2,41 +2,76 @@
 
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 from spanbench.conf.manifest import Source
+from spanbench.conf.registry import require
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
 from spanbench.models.definitions import DEFINITIONS
-from spanbench.models.factory import call_factory, split_factory, users_source_files
-from spanbench.models.hub import download
+from spanbench.models.factory import call_factory, packages_of, split_factory, users_source_files
+from spanbench.models.formats import FORMATS, file_format, needs_trust
+from spanbench.models.hub import WEIGHTS_FILE, download, download_transformers_model
 from spanbench.store.cache import file_sha256, fingerprint
 
-_WEIGHTS_FILE = "model.safetensors"
 
-
-def fetch(source: Source) -> Artifact:
+def fetch(source: Source, trust_code: bool) -> Artifact:
     if source.factory:
-        file, function = split_factory(source.factory)
-        _verified_sha256(file, source)
-        call_factory(str(file), function)
-        code = sorted(file_sha256(path) for path in users_source_files())
-        return Artifact("factory", str(file), function, fingerprint=fingerprint(function, code))
-    path = _local_file(source)
+        return _from_factory(source.factory, source)
+    path = _local_path(source, trust_code)
     sha256 = _verified_sha256(path, source)
     if source.definition:
-        inputs = DEFINITIONS[source.definition].inputs
-        return Artifact("definition", str(path), source.definition, inputs, fingerprint=sha256)
-    from spanbench.models.onnx_file import read_onnx
-
-    artifact, data_files = read_onnx(path)
-    if data_files:
-        sha256 = fingerprint(sha256, *map(file_sha256, data_files))
+        definition = DEFINITIONS[source.definition]
+        artifact = Artifact(
+            "definition",
+            str(path),
+            source.definition,
+            definition.inputs,
+            definition.default_lengths,
+        )
+    else:
+        artifact = _read(Artifact(file_format(path), str(path), trust_code=trust_code))
+    if artifact.data_files:
+        sha256 = fingerprint(sha256, *(file_sha256(Path(file)) for file in artifact.data_files))
     return replace(artifact, fingerprint=sha256)
 
 
-def _local_file(source: Source) -> Path:
+def require_format(name: str, path: str, trust_code: bool) -> None:
+    """Stop if files of this format cannot, or may not, be opened."""
+    if known := FORMATS.get(name):
+        require(known.requires, extra=known.extra, needed_by=path)
+        if known.runs_code and not trust_code:
+            raise needs_trust(path, known.runs_code)
+
+
+def _from_factory(reference: str, source: Source) -> Artifact:
+    file, function = split_factory(reference)
+    _verified_sha256(file, source)
+    model = call_factory(str(file), function)
+    code = sorted(file_sha256(path) for path in users_source_files())
+    artifact = Artifact("factory", str(file), function, fingerprint=fingerprint(function, code))
+    if "keras" in packages_of(model):
+        from spanbench.models.readers.tensorflow import with_keras_inputs
+
+        return with_keras_inputs(artifact, model)
+    return artifact
+
+
+def _read(unread: Artifact) -> Artifact:
+    require_format(unread.format, unread.path, unread.trust_code)
+    if unread.format not in FORMATS:
+        return unread
+    artifact: Artifact = resolve_name(f"spanbench.models.readers.{FORMATS[unread.format].reader}")(
+        unread
+    )
+    return artifact
+
+
+def _local_path(source: Source, trust_code: bool) -> Path:
+    if source.hub and (source.file or source.definition):
+        return download(source.hub, source.file or WEIGHTS_FILE, source.revision)
     if source.hub:
-        return download(source.hub, source.file or _WEIGHTS_FILE, source.revision)
+        return download_transformers_model(source.hub, source.revision, trust_code)
     if source.file:
         return Path(source.file)
     default_weights = DEFINITIONS[source.definition or ""].default_weights
@@ -46,6 +81,11 @@ def _local_file(source: Source) -> Path:
 
 
 def _verified_sha256(path: Path, source: Source) -> str:
+    """Empty for a folder, whose reader lists the files that count."""
+    if path.is_dir():
+        if source.sha256:
+            raise InputError(f"sha256 pins one file, and {path} is a folder; remove it")
+        return ""
     try:
         found = file_sha256(path)
     except OSError as error:

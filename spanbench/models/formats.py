@@ -1,16 +1,102 @@
-"""Telling a model file's format."""
+"""Telling a model file's format, with no framework imported."""
 
+import mmap
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from spanbench.errors import InputError
 
-_BY_SUFFIX = {".onnx": "onnx"}
+
+@dataclass(frozen=True)
+class Format:
+    reader: str
+    """`module:function` in `readers`, which describes a file without running the model."""
+    requires: tuple[str, ...]
+    extra: str
+    runs_code: str | None = None
+    """Why merely loading any such file can run code."""
+
+
+_TORCH = ("torch",), "torch"
+_TENSORFLOW = ("tensorflow",), "tensorflow"
+FORMATS = {
+    "onnx": Format("onnx:read_onnx", ("onnx",), "onnxruntime"),
+    "pt2": Format("pytorch:read_exported", *_TORCH, "a torch.export file holds pickles"),
+    "torchscript": Format("pytorch:read_module", *_TORCH, "TorchScript runs code as it loads"),
+    "torch-pickle": Format("pytorch:read_module", *_TORCH, "it is a pickle"),
+    "huggingface": Format("huggingface:read_folder", ("transformers", "torch"), "huggingface"),
+    "savedmodel": Format("tensorflow:read_saved_model", *_TENSORFLOW),
+    "keras": Format("tensorflow:read_keras", *_TENSORFLOW),
+    "graphdef": Format("tensorflow:read_frozen_graph", *_TENSORFLOW),
+    "jax-export": Format("jax:read_exported", ("jax", "flatbuffers"), "jax"),
+}
+_BY_SUFFIX = {
+    ".onnx": "onnx",
+    ".pt2": "pt2",
+    ".keras": "keras",
+    ".pb": "graphdef",
+    ".jax": "jax-export",
+}
+_TORCH_SUFFIXES = (".pt", ".pth", ".ts", ".torchscript")
+SAVED_MODEL_FILE = "saved_model.pb"
+_MLIR_BYTECODE = b"ML\xefR"
 
 
 def file_format(path: Path) -> str:
-    if path.suffix.lower() not in _BY_SUFFIX:
-        raise InputError(
-            f"{path} is not a model file that spanbench knows; give a {', '.join(_BY_SUFFIX)} "
-            "file, a .toml manifest or FILE.py:FUNCTION"
-        )
-    return _BY_SUFFIX[path.suffix.lower()]
+    """An unknown file's format is its suffix, which a plug-in backend may list."""
+    if path.is_dir():
+        return _folder_format(path)
+    suffix = path.suffix.lower()
+    if path.name == SAVED_MODEL_FILE:
+        raise InputError(f"{path} is part of a SavedModel; give its folder, {path.parent}")
+    if suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix]
+    if suffix in _TORCH_SUFFIXES:
+        return _torch_format(path)
+    # `jax.export` has no suffix of its own.
+    with (
+        suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents,
+    ):
+        if (start := contents.find(_MLIR_BYTECODE)) > 0 and b"StableHLO" in contents[
+            start : start + 32
+        ]:
+            return "jax-export"
+    return suffix.removeprefix(".")
+
+
+def _folder_format(path: Path) -> str:
+    if (path / SAVED_MODEL_FILE).is_file():
+        return "savedmodel"
+    if (path / "config.json").is_file():
+        return "huggingface"
+    raise InputError(
+        f"{path} is a folder with no {SAVED_MODEL_FILE} or config.json; "
+        "give a SavedModel, a Hugging Face folder or a model file"
+    )
+
+
+def _torch_format(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.partition("/")[2] for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        raise cut_off(path, "a PyTorch file") from None
+    except OSError:
+        # Still on the hub. Its real format is told once it is here.
+        return "torchscript"
+    if "archive_format" in names:
+        return "pt2"
+    return "torchscript" if "constants.pkl" in names else "torch-pickle"
+
+
+def cut_off(path: Path, what: str, cause: str = "") -> InputError:
+    because = f" ({cause})" if cause else ""
+    return InputError(f"{path} is cut off or is not {what}{because}; export or download it again")
+
+
+def needs_trust(path: Path | str, why: str) -> InputError:
+    return InputError(f"loading {path} can run code ({why}); if you trust it, add --trust-code")

@@ -1,21 +1,62 @@
-"""Files from the Hugging Face hub, kept in its own cache."""
+"""Files from the Hugging Face hub, kept in its own cache, which is safe to share and interrupt."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
 from spanbench.conf.registry import require
+from spanbench.datasets.image_recipes import PROCESSOR_FILE
 from spanbench.errors import InputError, one_line
+from spanbench.models.formats import needs_trust
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
 
 
 def download(repository: str, file: str, revision: str | None) -> Path:
-    """A file that is already cached is used without asking the hub."""
-    require(["huggingface_hub"], extra="hub", needed_by=repository)
-    from huggingface_hub import hf_hub_download
+    if (path := _download_if_present(repository, file, revision)) is None:
+        raise InputError(f"{repository} has no {file}; check the name and the revision")
+    return path
 
-    with suppress(Exception):
-        return Path(hf_hub_download(repository, file, revision=revision, local_files_only=True))
+
+def download_transformers_model(repository: str, revision: str | None, trust_code: bool) -> Path:
+    """The folder. File by file, because a cached snapshot can lack some and not say so."""
+    config = download(repository, CONFIG_FILE, revision)
+    # The folder is named for its commit, which keeps all the files to one.
+    commit = config.parent.name
+    _download_if_present(repository, PROCESSOR_FILE, commit)
+    if trust_code and b'"auto_map"' in config.read_bytes():
+        from huggingface_hub import snapshot_download
+
+        with suppress(Exception):
+            snapshot_download(repository, revision=commit, allow_patterns="*.py")
+    for weights in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE):
+        if weights == PICKLED_WEIGHTS_FILE and not trust_code:
+            raise needs_trust(
+                repository, "it has no safetensors weights, so they would be a pickle"
+            )
+        if _download_if_present(repository, weights, commit):
+            return config.parent
+        if index := _download_if_present(repository, f"{weights}.index.json", commit):
+            for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+                download(repository, shard, commit)
+            return config.parent
+    raise InputError(f"{repository} has no PyTorch weights; name one of its files in a manifest")
+
+
+def _download_if_present(repository: str, file: str, revision: str | None) -> Path | None:
+    """What the cache knows, of a file or of its absence, is used without asking the hub."""
+    require(["huggingface_hub"], extra="hub", needed_by=repository)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
     try:
+        if (cached := try_to_load_from_cache(repository, file, revision=revision)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(repository, file, revision=revision))
+    except RemoteEntryNotFoundError:
+        return None
     except Exception as error:
         raise InputError(
             f"cannot download {file} from {repository} ({one_line(error, limit=200)}); "

@@ -1,5 +1,6 @@
 """Every kind of MODEL argument, as a manifest."""
 
+import re
 from pathlib import Path
 
 from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source, built_in_manifests, read_manifest
@@ -13,6 +14,13 @@ def resolve_reference(reference: str) -> Manifest:
     built_in = built_in_manifests()
     if reference.lower() in built_in:
         return read_manifest(built_in[reference.lower()])
+    if reference.startswith("hf:"):
+        repository, _, revision = reference.removeprefix("hf:").partition("@")
+        if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repository):
+            raise InputError(f"write '{reference}' as hf:ORG/NAME or hf:ORG/NAME@REVISION")
+        return _only(
+            repository.rpartition("/")[2], Source(hub=repository, revision=revision or None)
+        )
     path = Path(reference).expanduser()
     if path.suffix.lower() == ".toml":
         manifest = read_manifest(path)
@@ -27,7 +35,9 @@ def resolve_reference(reference: str) -> Manifest:
         file, function = split_factory(str(path))
         return _only(f"{file.stem}-{function}", Source(factory=f"{file.absolute()}:{function}"))
     if path.exists():
-        return _only(path.absolute().stem, Source(file=str(path.absolute())))
+        return _only(
+            path.resolve().name if path.is_dir() else path.stem, Source(file=str(path.absolute()))
+        )
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"{reference} does not exist")
     raise InputError(unknown_name("model", reference, built_in))
@@ -41,7 +51,9 @@ def source_format(source: Source) -> str:
         return "factory"
     if source.file and not source.hub:
         _require_file(Path(source.file))
-    return "definition" if source.definition else file_format(Path(source.file or ""))
+    if source.definition:
+        return "definition"
+    return file_format(Path(source.file)) if source.file else "huggingface"
 
 
 def _require_file(path: Path) -> None:

@@ -1,18 +1,24 @@
 """Reconciling what a model takes, what the user says it takes, and what the data set gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from spanbench.conf.inputs import FLOAT_DTYPES, INTEGER_LIMITS, Axis, InputSpec, format_shape
+from spanbench.conf.inputs import (
+    ANY_SHAPE,
+    FLOAT_DTYPES,
+    INTEGER_LIMITS,
+    Axis,
+    InputSpec,
+    format_shape,
+)
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, unknown_name
+from spanbench.models.artifact import Artifact
 
 Inputs = tuple[InputSpec, ...]
-ANY_SHAPE: tuple[Axis, ...] = ("...",)
-"""For an input whose file does not even give the number of axes."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,9 @@ class BatchedInput:
     dtype: str
 
 
-def split_batch_axis(path: Path, found: Sequence[BatchedInput]) -> tuple[Inputs, int | None]:
-    """One sample's inputs, and the batch size if the file fixes it."""
+def with_signature(unread: Artifact, found: Sequence[BatchedInput], dtype: str | None) -> Artifact:
+    """The artefact with one sample's inputs, and the batch size if the file fixes it."""
+    path = unread.path
     if not found:
         raise InputError(f"{path} takes no inputs, so there is nothing to feed it")
     for each in found:
@@ -49,7 +56,8 @@ def split_batch_axis(path: Path, found: Sequence[BatchedInput]) -> tuple[Inputs,
         InputSpec(each.name, each.shape[1:] if each.shape else ANY_SHAPE, each.dtype)
         for each in found
     )
-    return inputs, fixed.pop() if fixed else None
+    artifact = replace(unread, inputs=inputs, batch_size=fixed.pop() if fixed else None)
+    return replace(artifact, dtype=dtype or artifact.input_dtype)
 
 
 def apply_given_inputs(declared: Inputs, given: Inputs) -> Inputs:
@@ -64,7 +72,7 @@ def apply_given_inputs(declared: Inputs, given: Inputs) -> Inputs:
         if len(given) != len(declared) or len(unknown) != len(given):
             raise InputError(unknown_name("input", unknown[0], names))
         chosen = dict(zip(names, given, strict=True))
-    lengths: dict[Axis, Axis] = {}
+    lengths: dict[Any, Axis] = {}
     for spec in declared:
         if (choice := chosen.get(spec.name)) is None:
             continue
@@ -73,14 +81,32 @@ def apply_given_inputs(declared: Inputs, given: Inputs) -> Inputs:
                 f"the model takes {spec}, not {choice}; correct the input, "
                 "which describes one sample with no batch axis"
             )
+        if spec.high and (choice.high or 0) > spec.high:
+            raise InputError(
+                f"input '{spec.name}' takes integers below {spec.high}; lower its HIGH"
+            )
         if spec.shape != ANY_SHAPE:
             lengths |= zip(spec.shape, choice.shape, strict=True)
     return tuple(
-        replace(chosen[spec.name], name=spec.name)
+        replace(chosen[spec.name], name=spec.name, high=chosen[spec.name].high or spec.high)
         if spec.name in chosen
-        else replace(spec, shape=tuple(lengths.get(axis, axis) for axis in spec.shape))
+        else with_lengths(spec, lengths)
         for spec in declared
     )
+
+
+def with_lengths(spec: InputSpec, lengths: Mapping[Any, Axis]) -> InputSpec:
+    return replace(spec, shape=tuple(lengths.get(axis, axis) for axis in spec.shape))
+
+
+def as_sampled(inputs: Inputs, samples: Sequence[Sequence[Array]]) -> Inputs:
+    """The inputs with no axis left open: each is the length or range that the samples have."""
+    settled = []
+    for number, spec in enumerate(inputs):
+        by_axis = zip(*(sample[number].shape for sample in samples), strict=True)
+        ranges = [(min(lengths), max(lengths)) for lengths in by_axis]
+        settled.append(replace(spec, shape=tuple(r if r[0] < r[1] else r[0] for r in ranges)))
+    return tuple(settled)
 
 
 def check_sample(inputs: Inputs, sample: Sequence[Array], dataset: str) -> None:

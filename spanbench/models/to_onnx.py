@@ -11,12 +11,12 @@ from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
 from spanbench.store.cache import cached_folder, file_sha256, fingerprint
 
-CONVERTIBLE_FORMATS = ("definition", "factory")
+CONVERTIBLE_FORMATS = ("definition", "factory", "huggingface", "torch-pickle")
 _FILE_NAME = "model.onnx"
 
 
-def to_onnx(artifact: Artifact, dtype: str | None, samples: Sequence[Sequence[Array]]) -> Artifact:
-    """`samples` holds one sample of each shape that will run."""
+def to_onnx(artifact: Artifact, dtype: str | None, sample: Sequence[Array]) -> Artifact:
+    """`sample` is the largest that will run."""
     if dtype == Dtype.BFLOAT16:
         raise InputError("conversion to ONNX has no bfloat16; use --dtype float16 or float32")
     dtype = Dtype.FLOAT32.value if dtype == Dtype.TF32 else dtype
@@ -26,7 +26,7 @@ def to_onnx(artifact: Artifact, dtype: str | None, samples: Sequence[Sequence[Ar
     require(["torch", "onnx", "onnxscript"], extra="torch", needed_by="export to ONNX")
     from spanbench.models.torch_export import export_module
 
-    return export_module(artifact, dtype, samples)
+    return export_module(artifact, dtype, sample)
 
 
 def _from_definition(artifact: Artifact, dtype: str) -> Artifact:
@@ -37,7 +37,11 @@ def _from_definition(artifact: Artifact, dtype: str) -> Artifact:
         (folder / _FILE_NAME).write_bytes(graph.SerializeToString())
 
     here = Path(__file__).parent
-    code = [*sorted(here.glob("definitions/*.py")), here / "primitives/onnx.py"]
+    code = [
+        *sorted(here.glob("definitions/*.py")),
+        here / "primitives/base.py",
+        here / "primitives/onnx.py",
+    ]
     key = fingerprint(artifact.entry, artifact.fingerprint, dtype, *map(file_sha256, code))
     path = cached_folder(f"{artifact.entry}-onnx", key, write) / _FILE_NAME
     return replace(artifact, format="onnx", path=str(path), entry="", dtype=dtype)

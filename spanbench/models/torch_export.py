@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,8 +15,8 @@ from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact
 from spanbench.models.calling import find_tensors
-from spanbench.models.onnx_file import read_onnx
 from spanbench.models.primitives.onnx import OPSET
+from spanbench.models.readers.onnx import read_onnx
 from spanbench.models.torch_module import bind_torch_inputs, load_torch_model, weights_dtype
 from spanbench.store.cache import cached_folder, fingerprint
 
@@ -34,17 +33,15 @@ class _TensorsInAndOut(torch.nn.Module):
         self.model = model
         # Wrapped, or a module would be registered as a second copy of the model.
         self._call = partial(bind_torch_inputs(model, artifact))
-        self._dtype = weights_dtype(model)
+        self._dtype = getattr(torch, name) if (name := weights_dtype(model)) else None
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         cast = [x.to(self._dtype) if self._dtype and x.is_floating_point() else x for x in inputs]
         return tuple(find_tensors(self._call(*cast), torch.Tensor))
 
 
-def export_module(
-    artifact: Artifact, dtype: str | None, samples: Sequence[Sequence[Array]]
-) -> Artifact:
-    model = load_torch_model(artifact)
+def export_module(artifact: Artifact, dtype: str | None, sample: Sequence[Array]) -> Artifact:
+    model = load_torch_model(artifact, torch.device("cpu"))
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"only a torch.nn.Module can be exported to ONNX, and {artifact.entry}() returned "
@@ -53,15 +50,16 @@ def export_module(
     model = getattr(model, "_orig_mod", model)
     if dtype in FLOAT_DTYPES:
         model.to(getattr(torch, dtype))
-    wrapper = _TensorsInAndOut(model.cpu(), artifact).eval()
+    wrapper = _TensorsInAndOut(model, artifact).eval()
     # The exporter takes an axis of length 1 to be fixed, so the example has two samples.
-    largest = max(samples, key=lambda sample: sum(array.size for array in sample))
-    example = [np.stack([array] * (artifact.batch_size or 2)) for array in largest]
+    example = [np.stack([array] * (artifact.batch_size or 2)) for array in sample]
     free_axes = [
         ([] if artifact.batch_size else [0])
-        + [axis + 1 for axis in range(array.ndim) if len({s[n].shape[axis] for s in samples}) > 1]
-        for n, array in enumerate(largest)
+        + [number for number, axis in enumerate(spec.shape, start=1) if isinstance(axis, tuple)]
+        for spec in artifact.inputs
     ]
+    # On one thread, so that the outputs in the key do not depend on --threads.
+    torch.set_num_threads(1)
     with torch.no_grad():
         outputs = wrapper(*map(torch.tensor, example))
     key = fingerprint(
@@ -79,7 +77,7 @@ def export_module(
     folder = cached_folder(
         "export", key, lambda new: _export(wrapper, artifact, example, free_axes, new / _FILE_NAME)
     )
-    return replace(read_onnx(folder / _FILE_NAME)[0], fingerprint=artifact.fingerprint)
+    return read_onnx(Artifact("onnx", str(folder / _FILE_NAME), fingerprint=artifact.fingerprint))
 
 
 def _export(

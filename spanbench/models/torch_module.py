@@ -1,6 +1,5 @@
 """Any artefact that PyTorch can run, as the callable itself."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,30 +9,45 @@ from spanbench.models.artifact import Artifact
 from spanbench.models.calling import bind_inputs
 from spanbench.models.factory import call_factory
 from spanbench.models.primitives.pytorch import build_module
+from spanbench.models.readers.huggingface import load_transformers_model
+from spanbench.models.readers.pytorch import commonest_dtype, load_exported, load_module
 
 
-def load_torch_model(artifact: Artifact) -> Callable[..., Any]:
+def load_torch_model(artifact: Artifact, device: torch.device) -> Callable[..., Any]:
+    """In eval mode, and on `device` if it is a module."""
+    model: Callable[..., Any]
+    if artifact.format == "pt2":
+        # Its mode was fixed at export, and its devices are written into its graph.
+        return load_exported(artifact, device)
     if artifact.format == "definition":
-        return build_module(artifact.entry, artifact.path)
-    model = call_factory(artifact.path, artifact.entry)
-    return model.eval() if isinstance(model, torch.nn.Module) else model
+        model = build_module(artifact.entry, artifact.path)
+    elif artifact.format == "factory":
+        model = call_factory(artifact.path, artifact.entry)
+    elif artifact.format == "huggingface":
+        model = load_transformers_model(artifact)
+    else:
+        model = load_module(artifact)
+    if isinstance(model, torch.nn.Module):
+        try:
+            model.eval()
+        except NotImplementedError:
+            # The module of an exported program, whose mode is fixed.
+            return model.to(device)
+        model.to(device)
+    return model
 
 
-def bind_torch_inputs(model: Callable[..., Any], artifact: Artifact) -> Callable[..., Any]:
-    names = [spec.name for spec in artifact.inputs]
+def bind_torch_inputs(
+    model: Callable[..., Any], artifact: Artifact, call: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """`call`, or else the model itself, taking the artefact's inputs in order."""
     # `torch.compile` hides the signature behind its own.
     original = getattr(model, "_orig_mod", model)
-    return bind_inputs(model, names, getattr(original, "forward", original))
+    names = [spec.name for spec in artifact.inputs]
+    return bind_inputs(
+        model if call is None else call, names, getattr(original, "forward", original)
+    )
 
 
-def weights_dtype(model: Callable[..., Any]) -> torch.dtype | None:
-    """The type of most of the floating-point weights."""
-    elements: Counter[torch.dtype] = Counter()
-    for parameter in model.parameters() if isinstance(model, torch.nn.Module) else ():
-        if parameter.is_floating_point():
-            elements[parameter.dtype] += parameter.numel()
-    return elements.most_common(1)[0][0] if elements else None
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def weights_dtype(model: Callable[..., Any]) -> str | None:
+    return commonest_dtype(model.parameters()) if isinstance(model, torch.nn.Module) else None

@@ -59,7 +59,9 @@ def print_catalog(console: Console, catalog: Catalog) -> None:
         console.print()
     if len(installed) < len(catalog.backends):
         console.print("A backend in (brackets) is not installed.")
-    console.print("MODEL can also be a model file, a .toml manifest or FILE.py:FUNCTION.")
+    console.print(
+        "MODEL can also be a file or folder, a .toml manifest, hf:ORG/NAME or FILE.py:FUNCTION."
+    )
 
 
 def _table(*headers: str) -> Table:

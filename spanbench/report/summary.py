@@ -1,6 +1,7 @@
 """A run's result at a glance."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -54,9 +55,11 @@ def print_summary(console: Console, run: Run) -> None:
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text)
-    if run.performance and _value(run, "rules") == "quick":
-        console.print(Text("  Quick rules: not an MLPerf result.", "dim"))
-    console.print(f"  Saved in {run.folder}", soft_wrap=True)
+    if run.performance and (departures := run.performance.departures):
+        console.print(Text(f"  Not an MLPerf result: {', '.join(departures)}.", "dim"))
+    here = Path.cwd()
+    folder = run.folder.relative_to(here) if run.folder.is_relative_to(here) else run.folder
+    console.print(f"  Saved in {folder}", soft_wrap=True)
 
 
 def _value(result: Result, setting: str) -> Any:
@@ -70,6 +73,9 @@ def _performance_rows(result: Result, performance: Performance) -> Iterator[Row]
     yield "Result", Text.assemble(verdict, "  ", (headline, "bold"), (meaning, "dim"))
     for reason in performance.reasons:
         yield "Why", Text(reason, "red")
+    if performance.compilations:
+        compiled = counted(performance.compilations, "compilation")
+        yield "", Text(f"{compiled} happened while timing, and these times include that", "yellow")
     if performance.traced:
         yield "", Text("this pass was traced, so its times include the trace's cost", "yellow")
     # In Offline a sample's latency is only its place in the one query.

@@ -31,6 +31,8 @@ class Environment(BaseModel):
 class Performance(BaseModel):
     valid: bool
     reasons: list[str]
+    departures: list[str]
+    """From MLPerf's rules."""
     metric: str
     """The key in LoadGen's detail log that MLPerf reports for this scenario."""
     value: float | None
@@ -44,6 +46,8 @@ class Performance(BaseModel):
     mean_batch_size: float
     load_s: float
     peak_memory_bytes: int
+    compilations: int | None = None
+    """Inside the timed window. None if the backend has no compiler."""
     traced: bool
 
 

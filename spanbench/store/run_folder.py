@@ -112,6 +112,6 @@ def load(folder: str | os.PathLike[str]) -> Run:
     if version > FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}; upgrade spanbench to read it")
     try:
-        return Run.model_validate(fields | {"folder": Path(folder)})
+        return Run.model_validate(fields | {"folder": Path(folder).absolute()})
     except ValidationError as error:
         raise InputError(f"{path} is damaged: {': '.join(first_problem(error, []))}") from None

@@ -21,6 +21,7 @@ def run(
     threads: int | None = None,
     inputs: str | Sequence[str] | None = None,
     options: Mapping[str, object] | None = None,
+    trust_code: bool = False,
     dataset: str | None = None,
     data_dir: StrPath | None = None,
     count: int | None = None,
@@ -58,6 +59,7 @@ def run(
     del given["progress"]
     given["model"] = os.fspath(model)
     given["inputs"] = [inputs] if isinstance(inputs, str) else inputs
-    given["options"] = {key: str(value) for key, value in options.items()} if options else None
+    if isinstance(options, Mapping):
+        given["options"] = {key: str(value) for key, value in options.items()}
     with ProgressDisplay(quiet=not progress) as display:
         return run_model(check_settings(**given), display)

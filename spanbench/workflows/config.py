@@ -8,6 +8,8 @@ from spanbench.harness.rules import LoadGenSettings
 from spanbench.store.result import Setting
 from spanbench.workflows.plan import Plan
 
+_CAN_BE_OVERRULED = ("workers", "max_batch_size", "max_batch_delay_ms", "count")
+
 
 def describe_config(
     plan: Plan, prepared: Prepared | None, loadgen: LoadGenSettings
@@ -30,10 +32,16 @@ def describe_config(
         found |= _found_by_preparing(plan, prepared)
     config = {}
     for name, (value, source) in (
-        {name: (value, "default") for name, value in settings} | found | _flags_for(loadgen)
+        {name: (value, "default") for name, value in settings} | found
     ).items():
-        from_flag = name in settings.model_fields_set and name not in _flags_for(loadgen)
+        # A flag that the scenario or the model overruled is not the source.
+        overruled = name in _CAN_BE_OVERRULED and value != getattr(settings, name)
+        from_flag = name in settings.model_fields_set and not overruled
         config[name] = Setting(value=_as_json(value), source="flag" if from_flag else source)
+    config |= {
+        name: Setting(value=value, source=source)
+        for name, (value, source) in _flags_for(loadgen).items()
+    }
     return config | {
         f"loadgen.{name}": Setting(value=value, source=loadgen.sources[name])
         for name, value in loadgen.values.items()
@@ -49,6 +57,7 @@ def _found_by_preparing(plan: Plan, prepared: Prepared) -> dict[str, tuple[Any, 
         "count": (prepared.sample_count, "default"),
         "inputs": (system.data.inputs, "manifest" if plan.manifest.inputs else "model"),
         "fixed_batch_size": (system.model.model.batch_size, "model"),
+        "padded_batch_sizes": (list(system.serving.padded_sizes), "model"),
         "copy_inputs": (system.serving.copy_inputs, "model"),
     }
     if system.serving.max_batch_size != plan.serving.max_batch_size:

@@ -11,8 +11,10 @@ from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.harness.accuracy_pass import AccuracyJob, accuracy_pass
 from spanbench.harness.executor import TIMING_COLUMNS
+from spanbench.harness.first_calls import COPYING_NOTE
 from spanbench.harness.link import Phase
 from spanbench.harness.loadgen import WARM_UP_CALLS, LoadGenTest
+from spanbench.harness.official import departures
 from spanbench.harness.performance import read_performance
 from spanbench.harness.preparation import Prepared
 from spanbench.harness.sizing import Sized, size_accuracy, size_performance, size_traced
@@ -44,16 +46,20 @@ class Passes:
     def __init__(
         self, plan: Plan, prepared: Prepared, supervisor: Supervisor, folder: Path
     ) -> None:
-        self._plan, self._settings, self._prepared = plan, plan.settings, prepared
+        self._plan, self._settings, self.prepared = plan, plan.settings, prepared
         self._supervisor, self._folder = supervisor, folder.absolute()
         self._serving, self._calibration = prepared.system.serving, prepared.calibration
+        self._accuracy_count = min(
+            prepared.sample_count,
+            plan.loadgen.values["accuracy_sample_count_override"] or prepared.sample_count,
+        )
         self._typical_batch_size = (
             1 if plan.settings.scenario is Scenario.SERVER else self._serving.max_batch_size
         )
         self._base = plan.loadgen.copy()
         self._fit_sample_counts()
         self._accuracy = size_accuracy(
-            self._base, self._calibration, self._serving, prepared.sample_count
+            self._base, self._calibration, self._serving, self._accuracy_count
         )
         scores_performance = plan.settings.mode is not Mode.ACCURACY
         self.main = self._size_performance() if scores_performance else self._accuracy
@@ -64,19 +70,19 @@ class Passes:
         return self._settings.trace_level is not TraceLevel.NONE and not self._settings.trace_scored
 
     def estimates_s(self) -> dict[str, float]:
-        prepared, serving, mode = self._prepared, self._serving, self._settings.mode
+        prepared, serving, mode = self.prepared, self._serving, self._settings.mode
         sample_s = serving.workers / self._calibration.samples_per_second
         largest = serving.max_batch_size
         sizes = range(1, largest + 1) if self._settings.scenario is Scenario.SERVER else [largest]
         start_s = _PROCESS_START_S + prepared.load_s
         set_up_s = start_s + prepared.loaded_count * prepared.sample_load_s
-        set_up_s += WARM_UP_CALLS * sum(sizes) * sample_s
+        set_up_s += WARM_UP_CALLS * prepared.shape_count * sum(sizes) * sample_s
         overhead_s = max(BUDGET_NS / 1e9, 2 * (MIN_PAIRS + 1) * self._typical_batch_size * sample_s)
         estimates = {}
         if mode is not Mode.ACCURACY:
             estimates["performance"] = set_up_s + self.main.expected_s
         if mode is not Mode.PERFORMANCE:
-            loading_s = prepared.sample_count * prepared.sample_load_s
+            loading_s = self._accuracy_count * prepared.sample_load_s
             estimates["accuracy"] = start_s + loading_s + self._accuracy.expected_s
         if self.traces_separately:
             estimates["trace"] = set_up_s + overhead_s + self._size_traced().expected_s
@@ -91,7 +97,15 @@ class Passes:
             )
             log = read_detail_log(logs / layout.DETAIL_LOG)
             performance = read_performance(
-                log, batches, outcome, self.main.loadgen, self._calibration
+                log,
+                batches,
+                outcome,
+                self.main.loadgen,
+                self._calibration,
+                self._serving.max_batch_delay_ms,
+                departures(
+                    self._settings, self._plan.conf_name, self._plan.dataset, self.main.loadgen
+                ),
             )
             if not (resizes_left and finished_too_soon(log, self.main.loadgen)):
                 break
@@ -106,13 +120,15 @@ class Passes:
         return Scored(performance, self._store(trace, outcome))
 
     def accuracy(self) -> Accuracy:
-        prepared = self._prepared
+        prepared = self.prepared
         test = self._test(self._accuracy, self._folder / layout.ACCURACY)
-        job = AccuracyJob(prepared.system, replace(test, accuracy=True))
+        job = AccuracyJob(
+            prepared.system, replace(test, accuracy=True, sample_count=self._accuracy_count)
+        )
         score = self._supervisor.run("accuracy", accuracy_pass, job)
         with replacing(self._folder / layout.ACCURACY_TEXT) as partial:
             partial.write_text(score.text + "\n", encoding="utf-8")
-        subset = prepared.sample_count < prepared.dataset_size
+        subset = self._accuracy_count < prepared.dataset_size
         return Accuracy(
             samples=score.samples,
             metrics=score.metrics,
@@ -129,10 +145,10 @@ class Passes:
 
     def _fit_sample_counts(self) -> None:
         """LoadGen caps these itself, but would log them uncapped."""
-        base, loaded_count = self._base, self._prepared.loaded_count
+        base, loaded_count = self._base, self.prepared.loaded_count
         if base.values["performance_sample_count_override"] != loaded_count:
             base.set("default", performance_sample_count_override=loaded_count)
-        if base.values["accuracy_sample_count_override"] != self._prepared.sample_count:
+        if base.values["accuracy_sample_count_override"] != self._accuracy_count:
             base.set("default", accuracy_sample_count_override=0)
         if base.values["performance_issue_same"] and (
             base.values["performance_issue_same_index"] >= loaded_count
@@ -147,7 +163,7 @@ class Passes:
 
     def _size_traced(self) -> Sized:
         queries = self._settings.trace_queries
-        return size_traced(self.main.loadgen, self._calibration, self._serving, queries)
+        return size_traced(self._base, self._calibration, self._serving, queries)
 
     def _resize_after(self, performance: Performance) -> None:
         self._supervisor.listener.note(
@@ -163,7 +179,7 @@ class Passes:
         self.main = self._size_performance()
 
     def _test(self, sized: Sized, logs: Path) -> LoadGenTest:
-        prepared = self._prepared
+        prepared = self.prepared
         return LoadGenTest(
             self._settings.scenario,
             sized.loadgen.values,
@@ -178,9 +194,16 @@ class Passes:
         timings_path = self._supervisor.scratch / "timings.npy"
         phase = Phase(label, expected_s=sized.expected_s)
         job = TimedJob(
-            self._prepared.system, self._test(sized, logs), phase, str(timings_path), trace
+            self.prepared.system, self._test(sized, logs), phase, str(timings_path), trace
         )
         outcome = self._supervisor.run(name, timed_pass, job)
+        if outcome.samples_changed and not self._serving.copy_inputs:
+            # It did so only for samples that the first calls did not try. Its times are void.
+            self._supervisor.listener.note(COPYING_NOTE)
+            self._serving = replace(self._serving, copy_inputs=True)
+            system = replace(self.prepared.system, serving=self._serving)
+            self.prepared = replace(self.prepared, system=system)
+            return self._timed(name, label, sized, logs, trace)
         columns = zip((*TIMING_COLUMNS, "worker"), np.load(timings_path).T, strict=True)
         return outcome, {
             column: values + (outcome.wall_clock_offset_ns if column.endswith("_ns") else 0)

@@ -10,18 +10,19 @@ from spanbench.conf.registry import load_plugin, registered
 from spanbench.conf.settings import RunSettings
 from spanbench.conf.user_conf import read_user_conf
 from spanbench.datasets.base import DatasetRequest
+from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
 from spanbench.harness.batching import Serving
 from spanbench.harness.calibration import ServerLoad
 from spanbench.harness.preparation import PrepareJob
 from spanbench.harness.rules import LoadGenSettings, resolve_rules
-from spanbench.models.reference import resolve_reference
+from spanbench.models.fetch import require_format
+from spanbench.models.reference import resolve_reference, source_format
 from spanbench.store import layout
 from spanbench.workflows.environment import usable_cores
 
 SERVER_BATCH_SIZE = 8
 OFFLINE_BATCH_SIZE = 32
-_NO_DATA = "synthetic"
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,12 @@ class Plan:
             dtype=settings.dtype,
             threads=self.threads,
             options=settings.options,
+            trust_code=settings.trust_code,
             fixed_batch_size=manifest.batch_size,
             dataset=self.dataset,
             data=DatasetRequest(
-                data_dir=str(settings.data_dir) if settings.data_dir else None,
-                count=settings.count
-                or (accuracy and values["accuracy_sample_count_override"])
-                or None,
+                data_dir=str(settings.data_dir.absolute()) if settings.data_dir else None,
+                count=settings.count,
                 inputs=tuple(by_name.values()) if overrides else settings.inputs,
                 recipe=manifest.preprocess.recipe,
                 label_offset=manifest.label_offset,
@@ -87,6 +87,7 @@ def plan_run(settings: RunSettings) -> Plan:
     backend, source = choose_backend(manifest, settings.backend)
     if backend:
         check_backend(backend, settings.options)
+    require_format(source_format(source), source.hub or source.file or "", settings.trust_code)
     user_conf = read_user_conf(settings.user_conf) if settings.user_conf else None
     loadgen, notes = resolve_rules(settings, manifest.conf_name or manifest.name, user_conf)
     dataset = _choose_dataset(settings, manifest, notes)
@@ -102,9 +103,9 @@ def plan_run(settings: RunSettings) -> Plan:
 
 
 def _choose_dataset(settings: RunSettings, manifest: Manifest, notes: list[str]) -> str:
-    name = settings.dataset or manifest.dataset or _NO_DATA
+    name = settings.dataset or manifest.dataset or SYNTHETIC
     needs_data_dir = getattr(load_plugin("dataset", name), "needs_data_dir", False)
-    if settings.data_dir and name in (_NO_DATA, "digits"):
+    if settings.data_dir and name in (SYNTHETIC, "digits"):
         raise InputError(f"--data-dir: {name} reads no files; name the data with --dataset")
     if settings.mode is not Mode.PERFORMANCE and name not in registered("scorer"):
         raise InputError(
@@ -114,7 +115,7 @@ def _choose_dataset(settings: RunSettings, manifest: Manifest, notes: list[str])
     has_no_files = needs_data_dir and not settings.data_dir and not settings.dataset
     if has_no_files and settings.mode is Mode.PERFORMANCE:
         notes.append(f"using synthetic samples; give --data-dir to use {name}")
-        return _NO_DATA
+        return SYNTHETIC
     return name
 
 

@@ -107,13 +107,13 @@ def _run_passes(plan: Plan, record: _Record, scratch: Path) -> None:
     prepared = supervisor.run("prepare", prepare, plan.prepare_job(folder, scratch))
     _add_to_environment(result, prepared)
     passes = Passes(plan, prepared, supervisor, folder)
-    result.config = describe_config(plan, prepared, passes.main.loadgen)
+    result.config = describe_config(plan, passes.prepared, passes.main.loadgen)
     record.save()
     record.listener.planned(result, passes.estimates_s())
     if settings.mode is not Mode.ACCURACY:
         scored = passes.performance()
         result.performance, result.trace = scored.performance, scored.trace
-        result.config = describe_config(plan, prepared, passes.main.loadgen)
+        result.config = describe_config(plan, passes.prepared, passes.main.loadgen)
         record.save()
     if settings.mode is not Mode.PERFORMANCE:
         result.accuracy = passes.accuracy()

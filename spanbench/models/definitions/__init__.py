@@ -1,11 +1,12 @@
 """Networks written once, over a table of primitives that each framework fills in natively."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from spanbench.conf.inputs import InputSpec
 from spanbench.models.definitions.digits_mlp import digits_mlp, trained_digits_weights
+from spanbench.models.definitions.distilbert import distilbert_for_questions
 from spanbench.models.definitions.resnet import resnet50
 from spanbench.models.primitives.base import Layer, Primitives
 
@@ -15,6 +16,7 @@ class Definition:
     build: Callable[[Primitives], Layer]
     inputs: tuple[InputSpec, ...]
     outputs: tuple[str, ...] = ("logits",)
+    default_lengths: dict[str, int] = field(default_factory=dict)
     default_weights: Callable[[], Path] | None = None
 
 
@@ -23,4 +25,14 @@ DEFINITIONS = {
         digits_mlp, (InputSpec("pixels", (64,), "float32"),), default_weights=trained_digits_weights
     ),
     "resnet50": Definition(resnet50, (InputSpec("pixel_values", (3, 224, 224), "float32"),)),
+    "distilbert-squad": Definition(
+        distilbert_for_questions,
+        (
+            InputSpec("input_ids", ("length",), "int64", high=28996),
+            InputSpec("attention_mask", ("length",), "int64"),
+        ),
+        outputs=("start_logits", "end_logits"),
+        # MLPerf's window.
+        default_lengths={"length": 384},
+    ),
 }

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 
@@ -12,16 +14,19 @@ Tensor = Any
 Layer = Callable[..., Tensor]
 
 BATCH_NORM_EPSILON = 1e-5
+LAYER_NORM_EPSILON = 1e-12
+MASKED = -1e4
+"""Added to an attention score, it leaves nothing after the softmax, and still fits float16."""
 
 
 class Primitives(ABC):
     """Weights are in PyTorch's layouts: linear (out, in), convolution (out, in, height, width)."""
 
-    def __init__(self, weights_path: str) -> None:
+    def __init__(self, weights_path: str, dtype: DTypeLike) -> None:
         from safetensors import SafetensorError
         from safetensors.numpy import load_file
 
-        self._weights_path = weights_path
+        self._weights_path, self._weights_dtype = weights_path, dtype
         try:
             self._weights = load_file(weights_path)
         except (SafetensorError, TypeError) as error:
@@ -29,7 +34,10 @@ class Primitives(ABC):
 
     def weights(self, path: str, *names: str) -> list[Array]:
         try:
-            return [self._weights[f"{path}.{name}"] for name in names]
+            return [
+                self._weights[f"{path}.{name}"].astype(self._weights_dtype, copy=False)
+                for name in names
+            ]
         except KeyError as missing:
             raise InputError(
                 f"{self._weights_path} has no tensor {missing}; are these the definition's weights?"
@@ -52,6 +60,9 @@ class Primitives(ABC):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def column(self, x: Tensor, number: int) -> Tensor:
+        return x[..., number]
 
     @abstractmethod
     def block(self, path: str, forward: Layer) -> Layer:
@@ -80,3 +91,27 @@ class Primitives(ABC):
 
     @abstractmethod
     def flatten(self, path: str) -> Layer: ...
+
+    @abstractmethod
+    def embedding(self, path: str) -> Layer: ...
+
+    @abstractmethod
+    def positions(self, ids: Tensor) -> Tensor:
+        """0, 1, 2... for the length of `ids`."""
+
+    @abstractmethod
+    def layer_norm(self, path: str) -> Layer: ...
+
+    @abstractmethod
+    def gelu(self, path: str) -> Layer:
+        """The exact one, not the tanh approximation."""
+
+    @abstractmethod
+    def attention_bias(self, mask: Tensor) -> Tensor:
+        """A mask of 1s and 0s, in the form that `attention` takes."""
+
+    @abstractmethod
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, heads: int, width: int
+    ) -> Tensor:
+        """Scaled dot-product attention. The tensors' axes are batch, token and `width`."""

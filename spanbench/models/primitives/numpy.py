@@ -4,17 +4,17 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from spanbench.datasets.base import Array
-from spanbench.models.primitives.base import BATCH_NORM_EPSILON, Layer, Primitives, Tensor
+from spanbench.models.primitives.base import (
+    BATCH_NORM_EPSILON,
+    LAYER_NORM_EPSILON,
+    MASKED,
+    Layer,
+    Primitives,
+    Tensor,
+)
 
 
 class NumpyPrimitives(Primitives):
-    def __init__(self, weights_path: str, dtype: str) -> None:
-        super().__init__(weights_path)
-        self._dtype = dtype
-
-    def weights(self, path: str, *names: str) -> list[Array]:
-        return [weight.astype(self._dtype) for weight in super().weights(path, *names)]
-
     def image(self, x: Tensor) -> Tensor:
         return x.transpose(0, 2, 3, 1)
 
@@ -47,6 +47,41 @@ class NumpyPrimitives(Primitives):
 
     def flatten(self, path: str) -> Layer:
         return lambda x: x.reshape(len(x), -1)
+
+    def embedding(self, path: str) -> Layer:
+        (table,) = self.weights(path, "weight")
+        return lambda ids: table[ids]
+
+    def positions(self, ids: Tensor) -> Tensor:
+        return np.arange(ids.shape[1])
+
+    def layer_norm(self, path: str) -> Layer:
+        weight, bias = self.weights(path, "weight", "bias")
+
+        def forward(x: Tensor) -> Tensor:
+            deviation = np.sqrt(x.var(-1, keepdims=True) + LAYER_NORM_EPSILON)
+            return (x - x.mean(-1, keepdims=True)) / deviation * weight + bias
+
+        return forward
+
+    def gelu(self, path: str) -> Layer:
+        from scipy.special import ndtr
+
+        return lambda x: x * ndtr(x).astype(x.dtype, copy=False)
+
+    def attention_bias(self, mask: Tensor) -> Tensor:
+        return (1 - mask.astype(self._weights_dtype))[:, None, None, :] * MASKED
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, heads: int, width: int
+    ) -> Tensor:
+        from scipy.special import softmax
+
+        query, key, value = (
+            x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (query, key, value)
+        )
+        shares = softmax(query @ key.swapaxes(2, 3) * (heads / width) ** 0.5 + bias, axis=-1)
+        return (shares @ value).swapaxes(1, 2).reshape(len(value), -1, width)
 
 
 def _windows(x: Array, side: int, stride: int, padding: float) -> Array:

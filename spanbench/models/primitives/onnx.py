@@ -9,7 +9,14 @@ from onnx import helper, numpy_helper
 from spanbench.conf.inputs import FLOAT_DTYPES
 from spanbench.datasets.base import Array
 from spanbench.models.definitions import DEFINITIONS
-from spanbench.models.primitives.base import BATCH_NORM_EPSILON, Layer, Primitives, Tensor
+from spanbench.models.primitives.base import (
+    BATCH_NORM_EPSILON,
+    LAYER_NORM_EPSILON,
+    MASKED,
+    Layer,
+    Primitives,
+    Tensor,
+)
 
 OPSET = 20
 _IR_VERSION = 10
@@ -60,7 +67,7 @@ def _element_type(dtype: str) -> int:
 
 class _OnnxPrimitives(Primitives):
     def __init__(self, weights_path: str, dtype: str) -> None:
-        super().__init__(weights_path)
+        super().__init__(weights_path, dtype)
         self._dtype = dtype
         self._path = ""
         self.nodes: list[onnx.NodeProto] = []
@@ -107,6 +114,45 @@ class _OnnxPrimitives(Primitives):
 
     def flatten(self, path: str) -> Layer:
         return self._layer(path, "Flatten")
+
+    def embedding(self, path: str) -> Layer:
+        (table,) = self.weights(path, "weight")
+        return self.block(path, lambda ids: self._node("Gather", table, ids))
+
+    def positions(self, ids: Tensor) -> Tensor:
+        length = self._node("Gather", self._node("Shape", ids), np.array(1))
+        return self._node("Range", np.array(0), length, np.array(1))
+
+    def layer_norm(self, path: str) -> Layer:
+        weights = self.weights(path, "weight", "bias")
+        return self._layer(path, "LayerNormalization", *weights, epsilon=LAYER_NORM_EPSILON)
+
+    def gelu(self, path: str) -> Layer:
+        return self._layer(path, "Gelu")
+
+    def column(self, x: Tensor, number: int) -> Tensor:
+        return self._node("Gather", x, np.array(number), axis=-1)
+
+    def attention_bias(self, mask: Tensor) -> Tensor:
+        hidden = self._node("Sub", np.array(1.0), self.cast(mask, "int64", self._dtype))
+        return self._node(
+            "Unsqueeze", self._node("Mul", hidden, np.array(MASKED)), np.array([1, 2])
+        )
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, heads: int, width: int
+    ) -> Tensor:
+        def by_head(x: str, order: list[int]) -> str:
+            # In a shape, 0 keeps that axis's length.
+            split = self._node("Reshape", x, np.array([0, 0, heads, width // heads]))
+            return self._node("Transpose", split, perm=order)
+
+        scores = self._node("MatMul", by_head(query, [0, 2, 1, 3]), by_head(key, [0, 2, 3, 1]))
+        scaled = self._node("Mul", scores, np.array((heads / width) ** 0.5))
+        shares = self._node("Softmax", self.add(scaled, bias))
+        mixed = self._node("MatMul", shares, by_head(value, [0, 2, 1, 3]))
+        by_token = self._node("Transpose", mixed, perm=[0, 2, 1, 3])
+        return self._node("Reshape", by_token, np.array([0, 0, width]))
 
     def _layer(self, path: str, operator: str, *weights: Array, **attributes: Any) -> Layer:
         return self.block(path, lambda x: self._node(operator, x, *weights, **attributes))

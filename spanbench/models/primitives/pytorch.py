@@ -4,7 +4,13 @@ import torch
 from torch import nn
 
 from spanbench.models.definitions import DEFINITIONS
-from spanbench.models.primitives.base import BATCH_NORM_EPSILON, Layer, Primitives, Tensor
+from spanbench.models.primitives.base import (
+    BATCH_NORM_EPSILON,
+    LAYER_NORM_EPSILON,
+    Layer,
+    Primitives,
+    Tensor,
+)
 
 
 def build_module(definition: str, weights_path: str) -> nn.Module:
@@ -24,7 +30,7 @@ class Block(nn.Module):
 
 class _TorchPrimitives(Primitives):
     def __init__(self, weights_path: str) -> None:
-        super().__init__(weights_path)
+        super().__init__(weights_path, "float32")
         self._modules: dict[str, nn.Module] = {}
 
     def tree(self) -> nn.Module:
@@ -65,12 +71,38 @@ class _TorchPrimitives(Primitives):
     def flatten(self, path: str) -> Layer:
         return self._place(path, nn.Flatten())
 
+    def embedding(self, path: str) -> Layer:
+        rows, width = self.weights(path, "weight")[0].shape
+        return self._place(path, nn.Embedding(rows, width, _weight=torch.empty(rows, width)))
+
+    def positions(self, ids: Tensor) -> Tensor:
+        return torch.arange(ids.shape[1], device=ids.device)
+
+    def layer_norm(self, path: str) -> Layer:
+        width = len(self.weights(path, "weight")[0])
+        return self._place(path, nn.LayerNorm(width, LAYER_NORM_EPSILON))
+
+    def gelu(self, path: str) -> Layer:
+        return self._place(path, nn.GELU())
+
+    def attention_bias(self, mask: Tensor) -> Tensor:
+        return mask.bool()[:, None, None, :]
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, heads: int, width: int
+    ) -> Tensor:
+        query, key, value = (
+            x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value)
+        )
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, bias)
+        return mixed.transpose(1, 2).flatten(2)
+
     def _place(self, path: str, module: nn.Module) -> nn.Module:
         state = module.state_dict()
         for name, initial in state.items():
             if initial.is_floating_point():
                 # A copy, for PyTorch's aligned memory.
-                state[name] = torch.tensor(self.weights(path, name)[0], dtype=torch.float32)
+                state[name] = torch.tensor(self.weights(path, name)[0])
         module.load_state_dict(state, assign=True)
         self._modules[path] = module
         return module

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -11,7 +12,8 @@ from onnx import TensorProto, helper
 from spanbench.conf.inputs import Axis
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
-from spanbench.models.signature import BatchedInput, split_batch_axis
+from spanbench.models.formats import cut_off
+from spanbench.models.signature import BatchedInput, with_signature
 
 _WEIGHT_TYPES: dict[int, str] = {
     TensorProto.FLOAT: "float32",
@@ -27,20 +29,18 @@ _WEIGHT_TYPES: dict[int, str] = {
 }
 
 
-def read_onnx(path: Path) -> tuple[Artifact, list[Path]]:
-    """The artefact, and the external data files that it needs."""
+def read_onnx(unread: Artifact) -> Artifact:
+    path = Path(unread.path)
     try:
         graph = onnx.load(path, format="protobuf", load_external_data=False).graph
     except DecodeError:
         graph = onnx.GraphProto()
     if not graph.output:
-        raise InputError(f"{path} is cut off or is not an ONNX model; export or download it again")
+        raise cut_off(path, "an ONNX model")
     weights = {tensor.name for tensor in graph.initializer}
     found = [_batched_input(path, value) for value in graph.input if value.name not in weights]
-    inputs, batch_size = split_batch_axis(path, found)
-    dtype = _stored_dtype(graph) or next((s.dtype for s in inputs if "float" in s.dtype), None)
-    artifact = Artifact("onnx", str(path), inputs=inputs, batch_size=batch_size, dtype=dtype)
-    return artifact, _data_files(path, graph)
+    artifact = with_signature(unread, found, _stored_dtype(graph))
+    return replace(artifact, data_files=tuple(map(str, _data_files(path, graph))))
 
 
 def _batched_input(path: Path, value: onnx.ValueInfoProto) -> BatchedInput:

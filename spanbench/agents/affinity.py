@@ -1,0 +1,25 @@
+"""Holding a process to a number of cores, for a framework with no dependable thread setting."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def confine_to_cores(count: int) -> None:
+    """Every thread, and so every thread that they start."""
+    if not hasattr(os, "sched_getaffinity"):
+        return
+    allowed = sorted(os.sched_getaffinity(0), key=lambda cpu: (_sibling_rank(cpu), cpu))
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), allowed[:count])
+
+
+def _sibling_rank(cpu: int) -> int:
+    """0 for a core's first hardware thread, so that whole cores are taken first."""
+    with suppress(OSError):
+        siblings = Path(
+            f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        ).read_text()
+        return int(siblings.replace("-", ",").split(",")[0].strip() != str(cpu))
+    return 0

@@ -1,0 +1,154 @@
+"""JAX, under `jit`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spanbench.agents.affinity import confine_to_cores
+from spanbench.agents.base import ModelRequest
+from spanbench.agents.devices import (
+    choose_device,
+    device_name,
+    require_cuda_for_tf32,
+    storage_dtype,
+)
+from spanbench.conf.choices import Dtype
+from spanbench.datasets.base import Array
+from spanbench.errors import InputError
+from spanbench.models.artifact import Artifact
+from spanbench.models.calling import bind_inputs, find_tensors
+from spanbench.models.factory import call_factory
+from spanbench.models.primitives.jax import build_function
+from spanbench.models.readers.jax import load_exported, positional_call
+
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+_PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
+_MLIR_TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+
+
+class JaxAgent:
+    compiles_per_shape = True
+
+    def __init__(self, request: ModelRequest) -> None:
+        model = request.model
+        exported = load_exported(model) if model.format == "jax-export" else None
+        asked = request.device
+        if exported and asked == "auto" and "cuda" not in exported.platforms:
+            asked = "cpu"
+        kind, number = choose_device(asked, f"JAX {jax.__version__}", _device_count)
+        if exported and kind not in exported.platforms:
+            raise InputError(
+                f"{model.path} was exported for {', '.join(exported.platforms)}; "
+                f"export it with platforms=['{kind}'], or change --device"
+            )
+        require_cuda_for_tf32(request.dtype, kind)
+        self.device, self._device = device_name(kind, number), jax.devices(kind)[number]
+        if kind == "cpu":
+            confine_to_cores(request.threads * request.workers)
+        else:
+            self.gpu_name = self._device.device_kind
+        wide_inputs = exported is not None and any("64" in spec.dtype for spec in model.inputs)
+        _configure(self._device, request.dtype, wide_inputs)
+        self._compilations = 0
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+
+        dtype = storage_dtype(request.dtype)
+        if exported:
+            apply, parameters, dtype = _no_parameters(positional_call(exported)), None, None
+        else:
+            apply, parameters = _function(model, dtype)
+        self._parameters = jax.device_put(parameters, self._device)
+        self._jitted = jax.jit(_flat_outputs(apply, dtype))
+        found = self._computed_dtype(model) or dtype or model.input_dtype
+        is_tf32 = (request.dtype, found) == (Dtype.TF32, Dtype.FLOAT32) and not exported
+        self.dtype = Dtype.TF32.value if is_tf32 else found
+
+    def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        # Dispatch returns at once; `block_until_ready` is where the model's time goes.
+        outputs = jax.block_until_ready(self._jitted(self._parameters, *inputs))
+        if outputs and outputs[0].device != self._device:
+            raise InputError(
+                f"the model answered on {outputs[0].device}, not {self.device}; "
+                "remove its own device_put, or change --device"
+            )
+        return [np.asarray(output) for output in outputs]
+
+    def compilations(self) -> int:
+        return self._compilations
+
+    def _count_compilation(self, event: str, duration_secs: float, **_: Any) -> None:
+        self._compilations += event == _COMPILE_EVENT
+
+    def _computed_dtype(self, model: Artifact) -> str | None:
+        """The type of the matrix products: float32 weights would promote a float16 input."""
+        shapes = [
+            jax.ShapeDtypeStruct((model.batch_size or 1, *spec.largest_shape), spec.dtype)
+            for spec in model.inputs
+        ]
+        try:
+            program = self._jitted.lower(self._parameters, *shapes).compiler_ir()
+        except Exception:
+            # The first call reports it, with the user's own line.
+            return None
+        elements: Counter[str] = Counter()
+        for operation in _operations(program):
+            if operation.name in _PRODUCTS:
+                weights = operation.operands[1].type
+                if name := _MLIR_TYPES.get(str(weights.element_type)):
+                    elements[name] += abs(math.prod(weights.shape))
+        return elements.most_common(1)[0][0] if elements else None
+
+
+def _operations(parent: Any) -> Iterator[Any]:
+    for region in parent.operation.regions:
+        for block in region:
+            for child in block:
+                yield child.operation
+                yield from _operations(child)
+
+
+def _device_count(kind: str) -> int:
+    try:
+        return len(jax.devices(kind))
+    except RuntimeError:
+        return 0
+
+
+def _configure(device: Any, dtype: str | None, wide_inputs: bool) -> None:
+    update: Callable[[str, object], None] = jax.config.update
+    update("jax_default_device", device)
+    # On a GPU, JAX multiplies float32 as TF32 unless told not to.
+    update("jax_default_matmul_precision", "tensorfloat32" if dtype == Dtype.TF32 else "highest")
+    if dtype == Dtype.FLOAT64 or wide_inputs:
+        update("jax_enable_x64", True)
+
+
+def _function(model: Artifact, dtype: str | None) -> tuple[Callable[..., Any], Any]:
+    if model.format == "definition":
+        return build_function(model.entry, model.path, dtype or "float32")
+    names = [spec.name for spec in model.inputs]
+    return _no_parameters(bind_inputs(call_factory(model.path, model.entry), names)), None
+
+
+def _no_parameters(call: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *inputs: call(*inputs)
+
+
+def _flat_outputs(apply: Callable[..., Any], dtype: str | None) -> Callable[..., list[Any]]:
+    def predict(parameters: Any, *inputs: Any) -> list[Any]:
+        cast = [
+            x.astype(dtype) if dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
+            for x in inputs
+        ]
+        result = apply(parameters, *cast)
+        # A dictionary's own order is the one that its author meant; JAX would sort its keys.
+        outputs = find_tensors(result, jax.Array) or jax.tree.leaves(result)
+        # NumPy has no bfloat16.
+        return [out.astype(jnp.float32) if out.dtype == jnp.bfloat16 else out for out in outputs]
+
+    return predict

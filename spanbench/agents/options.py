@@ -1,0 +1,25 @@
+"""Reading the values of `--option`."""
+
+from collections.abc import Iterable, Mapping
+
+from spanbench.errors import InputError, unknown_name
+
+_SWITCH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
+
+
+def switch(options: Mapping[str, str], key: str) -> bool:
+    text = options.get(key, "false").lower()
+    if text not in _SWITCH:
+        raise InputError(f"--option {key} takes true or false, not '{options[key]}'")
+    return _SWITCH[text]
+
+
+def one_of(options: Mapping[str, str], key: str, choices: Iterable[str], default: str) -> str:
+    text = options.get(key, default).lower()
+    if text not in (choices := list(choices)):
+        raise InputError(f"--option {key}: {unknown_name('value', text, choices)}")
+    return text
+
+
+def listed(options: Mapping[str, str], key: str) -> list[str]:
+    return [part.strip() for part in options.get(key, "").split(",") if part.strip()]

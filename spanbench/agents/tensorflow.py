@@ -1,0 +1,133 @@
+"""TensorFlow, as a frozen graph in a session.
+
+A session runs the same optimised graph as `tf.function` does. It is also the only way to have
+every node of one call reported, through `RunMetadata`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+from spanbench.agents.base import ModelRequest
+from spanbench.agents.devices import (
+    choose_device,
+    device_name,
+    require_cuda_for_tf32,
+    storage_dtype,
+)
+from spanbench.agents.options import listed, switch
+from spanbench.conf.choices import Dtype
+from spanbench.datasets.base import Array
+from spanbench.errors import InputError, one_line
+from spanbench.models.artifact import Artifact
+from spanbench.models.tensorflow_graph import FrozenGraph, frozen_graph, input_specs
+from spanbench.models.tensorflow_import import tf
+
+_HEAVY_OPERATORS = ("Conv", "MatMul", "Pool", "Norm", "Einsum", "PartitionedCall")
+
+
+class TensorFlowAgent:
+    def __init__(self, request: ModelRequest) -> None:
+        model = request.model
+        kind, number = choose_device(request.device, f"TensorFlow {tf.__version__}", _device_count)
+        require_cuda_for_tf32(request.dtype, kind)
+        self.device = device_name(kind, number)
+        self.compiles_per_shape = switch(request.options, "xla")
+        self._compiled_shapes: set[object] = set()
+        tf.config.experimental.enable_tensor_float_32_execution(request.dtype == Dtype.TF32)
+
+        graph = frozen_graph(
+            model, storage_dtype(request.dtype), listed(request.options, "outputs")
+        )
+        stored = graph.weights_dtype() or model.input_dtype
+        self.dtype = request.dtype if stored == storage_dtype(request.dtype) else stored
+        with tf.Graph().as_default(), tf.device("/CPU:0" if kind == "cpu" else f"/GPU:{number}"):
+            self._feeds, self._fetches = _import(graph, model, self.compiles_per_shape)
+            self._session = tf.compat.v1.Session(config=_config(request.threads, kind))
+        # `Session.run` would work out its feeds and fetches again on every call.
+        self._call = self._session._make_callable_from_options(
+            CallableOptions(feed=self._feeds, fetch=self._fetches)
+        )
+        if kind == "cuda":
+            gpu = tf.config.list_physical_devices("GPU")[number]
+            self.gpu_name = tf.config.experimental.get_device_details(gpu).get("device_name")
+            self._verify_placement(model, f"GPU:{number}")
+
+    def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        if self.compiles_per_shape:
+            self._compiled_shapes.add(tuple(array.shape for array in inputs))
+        # The results are host arrays, so the device has finished.
+        return [np.asarray(output) for output in self._call(*inputs)]
+
+    def compilations(self) -> int:
+        """XLA compiles once for each set of input shapes."""
+        return len(self._compiled_shapes)
+
+    def operators_by_device(self, inputs: Sequence[Array]) -> dict[str, list[str]]:
+        """The type of each node in the optimised graph, by the device that runs it."""
+        metadata = tf.compat.v1.RunMetadata()
+        self._session.run(
+            self._fetches,
+            dict(zip(self._feeds, inputs, strict=True)),
+            tf.compat.v1.RunOptions(output_partition_graphs=True),
+            metadata,
+        )
+        operators: dict[str, list[str]] = {}
+        for node in (node for graph in metadata.partition_graphs for node in graph.node):
+            operators.setdefault(node.device.rpartition("device:")[2], []).append(node.op)
+        return operators
+
+    def _verify_placement(self, model: Artifact, gpu: str) -> None:
+        """Soft placement moves whatever has no GPU kernel to the CPU, and says nothing."""
+        operators = self.operators_by_device(
+            [np.zeros((model.batch_size or 1, *s.largest_shape), s.dtype) for s in model.inputs]
+        )
+        elsewhere = {name for device in operators.keys() - {gpu} for name in operators[device]}
+        heavy = sorted(name for name in elsewhere if any(h in name for h in _HEAVY_OPERATORS))
+        if heavy or gpu not in operators:
+            raise InputError(
+                f"TensorFlow runs {', '.join(heavy) or 'this model'} on the CPU and not on "
+                f"{self.device}; use --device cpu"
+            )
+
+
+def _device_count(kind: str) -> int:
+    return len(tf.config.list_physical_devices("GPU")) if kind == "cuda" else 0
+
+
+def _config(threads: int, kind: str) -> Any:
+    return tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=threads,
+        # Nodes run in turn on the calling thread, or side branches would use cores past --threads.
+        inter_op_parallelism_threads=-1,
+        allow_soft_placement=True,
+        device_count={"GPU": 0} if kind == "cpu" else None,
+    )
+
+
+def _import(graph: FrozenGraph, model: Artifact, xla: bool) -> tuple[list[str], list[str]]:
+    """Add the model to the default graph. Returns the names to feed and to fetch."""
+    if not graph.outputs:
+        raise InputError("the model returned no tensor; return its outputs")
+    for node in graph.definition.node:
+        node.device = ""
+
+    def compute(*inputs: Any) -> list[Any]:
+        outputs = tf.graph_util.import_graph_def(
+            graph.definition, dict(zip(graph.inputs, inputs, strict=True)), graph.outputs, name=""
+        )
+        # NumPy has no bfloat16.
+        return [tf.cast(x, tf.float32) if x.dtype == tf.bfloat16 else x for x in outputs]
+
+    feeds = [
+        tf.compat.v1.placeholder(s.dtype, s.shape, "spanbench_input") for s in input_specs(model)
+    ]
+    try:
+        fetches = (tf.function(compute, jit_compile=True, autograph=False) if xla else compute)(
+            *feeds
+        )
+    except (ValueError, tf.errors.OpError) as error:
+        raise InputError(f"TensorFlow cannot load {model.path}: {one_line(error, 300)}") from error
+    return [feed.name for feed in feeds], [fetch.name for fetch in fetches]

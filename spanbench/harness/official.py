@@ -1,0 +1,40 @@
+"""Where a run departs from MLPerf's rules, so that it is never taken for an official result."""
+
+from spanbench.conf.choices import Rules
+from spanbench.conf.settings import RunSettings
+from spanbench.datasets.synthetic import SYNTHETIC
+from spanbench.harness.rules import LoadGenSettings, built_in_rules
+
+_MAY_ONLY_RISE = {
+    "min_duration_ms": "a shorter duration",
+    "min_query_count": "fewer queries",
+    "performance_sample_count_override": "fewer loaded samples",
+}
+_FIXED = {
+    "server_target_latency_ns": "another latency bound",
+    "multi_stream_samples_per_query": "another query size",
+    "single_stream_target_latency_percentile": "another percentile",
+    "multi_stream_target_latency_percentile": "another percentile",
+    "server_target_latency_percentile": "another percentile",
+    "qsl_rng_seed": "other seeds",
+    "sample_index_rng_seed": "other seeds",
+    "schedule_rng_seed": "other seeds",
+    "performance_issue_same": "one sample repeated",
+    "performance_issue_unique": "each sample sent once",
+    "sample_concatenate_permutation": "another sample order",
+}
+
+
+def departures(
+    settings: RunSettings, conf_name: str, dataset: str, loadgen: LoadGenSettings
+) -> list[str]:
+    if settings.rules is Rules.QUICK:
+        return ["quick rules"]
+    rules, used = built_in_rules(conf_name, loadgen.scenario), loadgen.values
+    found = [text for name, text in _MAY_ONLY_RISE.items() if used[name] < rules[name]]
+    found += [text for name, text in _FIXED.items() if used.get(name) != rules.get(name)]
+    if dataset == SYNTHETIC:
+        found.append("synthetic samples")
+    if settings.trace_scored:
+        found.append("a traced pass")
+    return list(dict.fromkeys(found))

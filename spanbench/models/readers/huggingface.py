@@ -1,0 +1,121 @@
+"""A Transformers model's folder."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from spanbench.conf.inputs import InputSpec
+from spanbench.conf.text_files import read_text
+from spanbench.errors import InputError, one_line
+from spanbench.models.artifact import Artifact
+from spanbench.models.formats import cut_off, needs_trust
+from spanbench.models.hub import CONFIG_FILE
+
+DEFAULT_LENGTHS = {"length": 128, "decoder_length": 32, "height": 224, "width": 224, "audio": 16000}
+
+
+def read_folder(unread: Artifact) -> Artifact:
+    folder = Path(unread.path)
+    weights = sorted(folder.glob("*.safetensors"))
+    if not weights:
+        if not (weights := sorted(folder.glob("pytorch_model*.bin"))):
+            raise InputError(f"{folder} has no model.safetensors; save it with save_pretrained")
+        if not unread.trust_code:
+            raise needs_trust(folder, "its weights are a pickle")
+    config, model_class = _config_and_class(unread)
+    longest = getattr(config, "max_position_embeddings", None) or DEFAULT_LENGTHS["length"]
+    return replace(
+        unread,
+        inputs=_inputs(config, getattr(model_class, "main_input_name", "input_ids")),
+        default_lengths=DEFAULT_LENGTHS | {"length": min(longest, DEFAULT_LENGTHS["length"])},
+        data_files=tuple(map(str, [folder / CONFIG_FILE, *weights, *sorted(folder.glob("*.py"))])),
+    )
+
+
+def load_transformers_model(artifact: Artifact) -> Any:
+    from safetensors import SafetensorError
+
+    config, model_class = _config_and_class(artifact)
+    # One forward pass has no use for a key-value cache.
+    config.use_cache = False
+    try:
+        model, report = model_class.from_pretrained(
+            artifact.path,
+            config=config,
+            local_files_only=True,
+            use_safetensors=None if artifact.trust_code else True,
+            trust_remote_code=artifact.trust_code,
+            output_loading_info=True,
+        )
+    except SafetensorError as error:
+        raise cut_off(Path(artifact.path), "a model with whole weights", str(error)) from None
+    except (OSError, ImportError) as error:
+        raise InputError(f"Transformers cannot load {artifact.path}: {one_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{artifact.path} lacks {len(missing)} of {type(model).__name__}'s weights, such as "
+            f"{missing[0]}, which would be left random; correct `architectures` in {CONFIG_FILE}"
+        )
+    return model
+
+
+def _config_and_class(artifact: Artifact) -> tuple[Any, Any]:
+    path = Path(artifact.path) / CONFIG_FILE
+    try:
+        fields = dict(json.loads(read_text(path, limit_mb=20)))
+    except (ValueError, TypeError) as error:
+        raise cut_off(path, "a Transformers configuration", str(error)) from None
+    import transformers
+
+    name = next(iter(fields.get("architectures") or ()), "AutoModel")
+    is_built_in = fields.get("model_type") in transformers.CONFIG_MAPPING and hasattr(
+        transformers, name
+    )
+    own_classes = {} if is_built_in else fields.get("auto_map", {})
+    if not artifact.trust_code and (own_classes or _names_hub_kernels(fields)):
+        raise needs_trust(artifact.path, "its configuration names code of its own")
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            artifact.path, local_files_only=True, trust_remote_code=artifact.trust_code
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Transformers cannot read {path}: {one_line(error, 200)}") from error
+    name = next((auto for auto, own in own_classes.items() if str(own).endswith(f".{name}")), name)
+    if not hasattr(transformers, name):
+        raise InputError(f"{path} names {name}, which this Transformers lacks; upgrade it")
+    return config, getattr(transformers, name)
+
+
+def _names_hub_kernels(fields: object, key: str = "") -> bool:
+    """An attention implementation can be a hub repository, whose code Transformers would fetch."""
+    if isinstance(fields, dict):
+        return any(_names_hub_kernels(value, key + name) for name, value in fields.items())
+    return "implementation" in key and isinstance(fields, str) and "/" in fields
+
+
+def _inputs(config: Any, main_input: str) -> tuple[InputSpec, ...]:
+    """The inputs of one forward pass. With none, the user gives --input."""
+    words = getattr(config, "vocab_size", None)
+    inputs: list[InputSpec] = []
+    if hasattr(config, "vision_config") or hasattr(config, "encoder"):
+        return ()
+    if main_input == "input_ids":
+        inputs += [
+            InputSpec("input_ids", ("length",), "int64", words),
+            InputSpec("attention_mask", ("length",), "int64"),
+        ]
+    elif main_input == "pixel_values":
+        size = getattr(config, "image_size", None) or ("height", "width")
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        inputs.append(
+            InputSpec(main_input, (getattr(config, "num_channels", 3), *sides), "float32")
+        )
+    elif main_input == "input_values":
+        inputs.append(InputSpec(main_input, ("audio",), "float32"))
+    elif config.model_type == "whisper":
+        frames = 2 * config.max_source_positions
+        inputs.append(InputSpec(main_input, (config.num_mel_bins, frames), "float32"))
+    if inputs and words and getattr(config, "is_encoder_decoder", False):
+        inputs.append(InputSpec("decoder_input_ids", ("decoder_length",), "int64", words))
+    return tuple(inputs)

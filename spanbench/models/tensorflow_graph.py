@@ -1,0 +1,118 @@
+"""Any artefact that TensorFlow can run, as one graph whose weights are constants."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from spanbench.errors import InputError, SpanbenchError, one_line, unknown_name
+from spanbench.models.artifact import Artifact
+from spanbench.models.calling import bind_inputs
+from spanbench.models.definitions import DEFINITIONS
+from spanbench.models.factory import call_factory, packages_of
+from spanbench.models.primitives.tensorflow import TensorFlowPrimitives
+from spanbench.models.readers import tensorflow as files
+from spanbench.models.tensorflow_import import tf
+
+
+@dataclass(frozen=True)
+class FrozenGraph:
+    definition: Any
+    inputs: list[str]
+    outputs: list[str]
+
+    def weights_dtype(self) -> str | None:
+        """The type of most of the floating-point constants."""
+        graph = self.definition
+        elements: Counter[str] = Counter()
+        for node in [*graph.node, *(n for each in graph.library.function for n in each.node_def)]:
+            if node.op == "Const" and (dtype := tf.as_dtype(node.attr["dtype"].type)).is_floating:
+                axes = node.attr["value"].tensor.tensor_shape.dim
+                elements[dtype.name] += math.prod(axis.size for axis in axes)
+        return elements.most_common(1)[0][0] if elements else None
+
+
+def input_specs(artifact: Artifact) -> list[Any]:
+    return [
+        tf.TensorSpec(
+            [artifact.batch_size, *(a if isinstance(a, int) else None for a in spec.shape)],
+            spec.dtype,
+        )
+        for spec in artifact.inputs
+    ]
+
+
+def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> FrozenGraph:
+    """`dtype` applies to definitions. `outputs` chooses among a frozen file's nodes."""
+    if artifact.format == "graphdef":
+        return _stored_graph(artifact, outputs)
+    if outputs:
+        raise InputError("--option outputs is for frozen .pb files; remove it")
+    call = _python_call(artifact, dtype or "float32")
+
+    def flat(*inputs: Any) -> list[Any]:
+        return [each for each in tf.nest.flatten(call(*inputs)) if tf.is_tensor(each)]
+
+    try:
+        traced = tf.function(flat, autograph=artifact.format == "factory")
+        function = traced.get_concrete_function(*input_specs(artifact))
+    except SpanbenchError:
+        raise
+    except Exception as error:
+        given = ", ".join(map(str, artifact.inputs))
+        cause = str(error).strip().rpartition("in user code:")[2]
+        raise InputError(
+            f"TensorFlow cannot trace the model on {given}: {type(error).__name__}: "
+            f"{' '.join(cause.split())[-300:]}"
+        ) from error
+    if function.captured_inputs:
+        function = _with_constant_weights(function)
+    return FrozenGraph(
+        function.graph.as_graph_def(),
+        [tensor.name for tensor in function.inputs],
+        [tensor.name for tensor in function.outputs],
+    )
+
+
+def _stored_graph(artifact: Artifact, outputs: list[str]) -> FrozenGraph:
+    graph = files.load_frozen_graph(artifact)
+    known = [node.name for node in graph.node]
+    for name in outputs:
+        if name.partition(":")[0] not in known:
+            raise InputError(
+                f"--option outputs: {unknown_name('node', name, files.final_nodes(graph))}"
+            )
+    return FrozenGraph(
+        graph,
+        [f"{spec.name}:0" for spec in artifact.inputs],
+        [name if ":" in name else f"{name}:0" for name in outputs or files.final_nodes(graph)],
+    )
+
+
+def _python_call(artifact: Artifact, dtype: str) -> Callable[..., Any]:
+    if artifact.format == "definition":
+        table = TensorFlowPrimitives(artifact.path, dtype)
+        return table.with_casts(DEFINITIONS[artifact.entry].build(table))
+    if artifact.format == "savedmodel":
+        return files.load_saved_model(artifact)
+    if artifact.format == "keras":
+        return files.load_keras(artifact)
+    model = call_factory(artifact.path, artifact.entry)
+    if "keras" in packages_of(model):
+        return files.keras_call(model)
+    return bind_inputs(model, [spec.name for spec in artifact.inputs])
+
+
+def _with_constant_weights(function: Any) -> Any:
+    """Grappler folds constants, but not variables or captured tensors."""
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    try:
+        frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
+    except Exception as error:
+        raise InputError(
+            f"TensorFlow cannot freeze this model ({one_line(error, 200)}); look-up tables, "
+            "variables that change and over 2 GB of weights are not supported"
+        ) from error
+    return frozen
