@@ -4,13 +4,14 @@ import sys
 
 from rich.table import Table
 
+from benchmarks.agent_overhead import agents
 from benchmarks.harness_overhead import offline, single_stream
 from benchmarks.layer_tracing import layer_tracing
 from spanbench.errors import unknown_name
 from spanbench.report.console import make_console
 from spanbench.workflows.environment import describe_environment
 
-BENCHMARKS = {each.__name__: each for each in (single_stream, offline, layer_tracing)}
+BENCHMARKS = {each.__name__: each for each in (single_stream, offline, layer_tracing, agents)}
 
 
 def main(names: list[str]) -> int:

@@ -17,7 +17,7 @@ def _log(**row):
         file.write(json.dumps(row | {"pid": os.getpid()}) + "\n")
 
 
-def _is_timed():
+def is_timed():
     frame = sys._getframe()
     while frame and frame.f_code.co_name not in ("issue", "run"):
         frame = frame.f_back
@@ -40,7 +40,7 @@ def spy():
     def model(x):
         _log(
             shape=x.shape,
-            timed=_is_timed(),
+            timed=is_timed(),
             thread=threading.get_native_id(),
             main=threading.current_thread() is threading.main_thread(),
             address=x.ctypes.data,
@@ -63,6 +63,7 @@ def environment_spy():
                 blas_threads=[pool["num_threads"] for pool in threadpool_info()],
                 telemetry=os.environ.get("ORT_DISABLE_TELEMETRY"),
                 dtype=x.dtype.name,
+                cores=len(os.sched_getaffinity(0)),
             )
         return x
 
@@ -96,6 +97,34 @@ def doubles_in_place():
     return model
 
 
+def spoils_only_large_inputs():
+    def model(x):
+        answer = x.copy()
+        x[x > 0.95] = 0
+        return answer
+
+    return model
+
+
+def nan_for_some():
+    return lambda x: np.where(x[:, 3:4] > 0.9, np.nan, x[:, :10])
+
+
+def returns_an_empty_list():
+    return lambda x: []
+
+
+def takes_one_sample_only():
+    return lambda x: x.reshape(1, 4)
+
+
+def imports_torch_late():
+    import torch
+
+    weight = torch.rand(4).numpy()
+    return lambda x: weight[None]
+
+
 def subtracts():
     return lambda a, *, b: a - b
 
@@ -123,7 +152,7 @@ def _faulty(fault, in_pass="performance"):
     armed, timed_calls = _in_pass(in_pass), []
 
     def model(x):
-        if armed and _is_timed():
+        if armed and is_timed():
             timed_calls.append(None)
             if len(timed_calls) == 3:
                 _log(helper=helper.pid, faulted=True)

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ import numpy as np
 
 ROOT = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("spanbench"))
+BACKENDS = ("pytorch", "onnxruntime", "tensorflow", "jax")
 SCENARIOS = ("SingleStream", "MultiStream", "Server", "Offline")
 
 
@@ -68,3 +70,21 @@ def held_out_digits():
 
     pixels, labels = load_digits(return_X_y=True)
     return (pixels[::5] / 16).astype(np.float32), labels[::5]
+
+
+def load_in_process(backend, artifact, **request):
+    """On every core, because JAX's agent would otherwise confine the test process itself."""
+    from spanbench.agents.base import ModelRequest
+    from spanbench.harness.system import load_agent
+
+    defaults = {"device": "cpu", "workers": os.cpu_count()}
+    return load_agent(backend, ModelRequest(artifact, **defaults | request))
+
+
+def saved_outputs(folder):
+    with np.load(Path(folder) / "outputs.npz") as file:
+        return dict(file)
+
+
+def compiling_factory(name):
+    return f"{ROOT / 'tests/compiling_factories.py'}:{name}"

@@ -7,13 +7,14 @@ import pytest
 from spanbench.agents.base import ModelRequest
 from spanbench.agents.onnxruntime import OnnxRuntimeAgent
 from spanbench.errors import InputError
-from spanbench.models.onnx_file import read_onnx
+from spanbench.models.artifact import Artifact
+from spanbench.models.readers.onnx import read_onnx
 from tests import onnx_files
 
 
 def load(stored=np.float32, **request):
     onnx_files.linear("m.onnx", dtype=stored)
-    return OnnxRuntimeAgent(ModelRequest(read_onnx(Path("m.onnx"))[0], **request))
+    return OnnxRuntimeAgent(ModelRequest(read_onnx(Artifact("onnx", "m.onnx")), **request))
 
 
 def test_the_thread_count_is_the_one_asked_for():

@@ -49,7 +49,7 @@ def test_the_summary_reads_at_a_glance_and_users_text_stays_text(cli):
     top1 = result_in("[b]out")["accuracy"]["metrics"]["top1"]
     assert done.out.splitlines()[-3:] == [
         f"  Accuracy    top-1 {top1:.2f}% on 360 samples",
-        "  Quick rules: not an MLPerf result.",
+        "  Not an MLPerf result: quick rules.",
         "  Saved in [b]out",
     ]
     assert "\x1b" not in done.out + done.err

@@ -102,8 +102,16 @@ def test_a_wrong_line_is_refused_by_number(tmp_path, line, message):
 
 def test_a_misspelt_model_name_is_pointed_out(tmp_path):
     assert read(tmp_path, "resnet.Server.target_qps = 7") == {}
-    note = read_user_conf(tmp_path / "user.conf").note_on_unused_lines("resnet50", Scenario.SERVER)
+    (note,) = read_user_conf(tmp_path / "user.conf").notes_on_unused_lines(
+        "resnet50", Scenario.SERVER
+    )
     assert "lines for resnet are skipped; this model's name is resnet50" in note
+
+
+def test_a_key_with_no_meaning_in_its_scenario_is_pointed_out(tmp_path):
+    read(tmp_path, "*.*.min_duration = 1\n*.Offline.target_latency = 5")
+    (note,) = read_user_conf(tmp_path / "user.conf").notes_on_unused_lines("m", Scenario.OFFLINE)
+    assert note.endswith("line 2: target_latency has no effect in Offline")
 
 
 @given(st.binary() | st.text("*.=# 0123456789e-\n").map("*.*.min_duration".__add__))

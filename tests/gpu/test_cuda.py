@@ -1,10 +1,23 @@
 """Needs a CUDA device and no network."""
 
+import importlib.util
+from pathlib import Path
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import spanbench
-from tests.support import SCENARIOS, brief, responses, torch_factory
+from tests import model_files
+from tests.support import (
+    BACKENDS,
+    SCENARIOS,
+    brief,
+    held_out_digits,
+    responses,
+    saved_outputs,
+    torch_factory,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -20,11 +33,6 @@ def make():
 """
 
 
-def first_output(run):
-    with np.load(run.folder / "outputs.npz") as file:
-        return file["sample0_output0"]
-
-
 @pytest.fixture(scope="module")
 def cpu_answers(tmp_path_factory):
     out = tmp_path_factory.mktemp("cpu")
@@ -32,11 +40,21 @@ def cpu_answers(tmp_path_factory):
     return {index: answer[0] for index, answer in responses(out)}
 
 
+def need_cuda_on(backend):
+    if not importlib.util.find_spec({"pytorch": "torch"}.get(backend, backend)):
+        pytest.skip(f"{backend} is not installed")
+    if backend == "onnxruntime" and importlib.import_module(backend).get_device() == "CPU":
+        pytest.skip("ONNX Runtime is its CPU build")
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_pytorch_on_cuda_is_valid_and_answers_as_the_cpu_does(cpu_answers, scenario):
-    run = spanbench.run("digits-mlp", backend="pytorch", mode="both", workers=2, **brief(scenario))
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_cuda_is_chosen_is_valid_and_answers_as_the_cpu_does(cpu_answers, backend, scenario):
+    need_cuda_on(backend)
+    run = spanbench.run("digits-mlp", backend=backend, mode="both", workers=2, **brief(scenario))
     assert (run.status, run.config["device"].value) == ("ok", "cuda:0")
-    assert run.environment.gpu
+    assert run.environment.gpu or backend == "onnxruntime"
+    assert not run.performance.compilations
     assert {index: answer[0] for index, answer in responses(run.folder)} == cpu_answers
 
 
@@ -57,14 +75,46 @@ def test_a_model_that_computes_on_the_cpu_is_refused():
         )
 
 
-def test_float32_is_not_tf32_and_each_dtype_takes_effect():
-    def output(**settings):
-        model, inputs = torch_factory("convolutional"), "x:3x64x64:float32"
-        return first_output(spanbench.run(model, inputs=inputs, duration=0.1, **settings))
-
-    exact = output(device="cpu", dtype="float64")
-    error = {
-        dtype: np.abs(output(device="cuda", dtype=dtype) - exact).max()
-        for dtype in ("float32", "tf32", "bfloat16")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_float32_is_not_tf32_and_each_dtype_takes_effect(backend):
+    need_cuda_on(backend)
+    random = np.random.default_rng(0)
+    shapes = {"fc1": (2048, 64), "fc2": (2048, 2048), "fc3": (16, 2048)}
+    weights = {
+        f"{name}.weight": random.normal(0, shape[1] ** -0.5, shape)
+        for name, shape in shapes.items()
     }
-    assert error["float32"] < 1e-5 < error["tf32"] < error["bfloat16"]
+    weights |= {f"{name}.bias": np.zeros(shape[0]) for name, shape in shapes.items()}
+    save_file({name: value.astype(np.float32) for name, value in weights.items()}, "w.safetensors")
+    # A batch of 64, because a lone sample's products never use tensor cores.
+    Path("m.toml").write_text(
+        'batch_size = 64\n[sources.default]\ndefinition = "digits-mlp"\nfile = "w.safetensors"'
+    )
+
+    def output(**settings):
+        run = spanbench.run("m.toml", duration=0.1, **settings)
+        return saved_outputs(run.folder)["sample0_output0"]
+
+    exact = output(backend="numpy", dtype="float64")
+    error = {
+        dtype: np.abs(output(backend=backend, device="cuda", dtype=dtype) - exact).max()
+        for dtype in ("float32", "tf32", "float16")
+    }
+    assert error["float32"] < 1e-5 < min(error["tf32"], error["float16"])
+    assert max(error.values()) < 0.05
+
+
+def test_torch_compile_with_cuda_graphs_answers_rightly(cpu_answers):
+    options = {"compile": "reduce-overhead"}
+    run = spanbench.run(
+        "digits-mlp", options=options, mode="both", max_batch_size=2, **brief("Server")
+    )
+    assert (run.status, run.performance.compilations) == ("ok", 0)
+    assert {index: answer[0] for index, answer in responses(run.folder)} == cpu_answers
+
+
+def test_an_exported_program_moves_to_the_gpu(tmp_path):
+    run = spanbench.run(model_files.pt2(tmp_path), trust_code=True, dataset="digits", duration=0.1)
+    expected = held_out_digits()[0][:1] @ model_files.WEIGHT
+    assert run.config["device"].value == "cuda:0"
+    np.testing.assert_allclose(saved_outputs(run.folder)["sample0_output0"], expected, atol=1e-4)

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import COMMAND, factory, result_in
 
+pytestmark = pytest.mark.slow
+
 DIGITS = ("--dataset", "digits", "--out", "out")
 
 
@@ -104,6 +106,8 @@ def test_stopping_the_command_leaves_a_readable_folder_and_no_process(calls, sto
     [
         ("raises_at_once", 1, "on a batch of 1x4 float32, it raised ValueError"),
         ("returns_nothing", 2, "returned no array"),
+        ("returns_an_empty_list", 2, "returned no array, but []"),
+        ("takes_one_sample_only", 1, "a batch of 1 worked, so try --max-batch-size 1"),
         ("one_row_whatever_the_batch", 2, "gave 1 rows for a batch of 2"),
         ("not_a_model", 2, "returned int, which cannot be called"),
         ("identiy", 2, "did you mean 'identity'"),

@@ -179,3 +179,39 @@ def test_the_timed_child_imports_only_what_it_needs_and_honours_threads_and_dtyp
     heavy = {"pydantic", "rich", "typer", "pyarrow", "sklearn", "torch", "onnxruntime", "psutil"}
     assert not heavy & set(seen["modules"])
     assert (seen["blas_threads"], seen["dtype"], seen["telemetry"]) == ([1], "float64", "1")
+    assert seen["cores"] == 1
+
+
+def test_a_model_that_writes_to_only_some_inputs_is_caught_and_timed_again(tmp_path):
+    spec, conf = "x:2:float32", log_every_response(tmp_path)
+    conf.write_text(conf.read_text() + "*.*.min_duration = 0\n*.*.min_query_count = 2000")
+    run = spanbench.run(factory("spoils_only_large_inputs"), inputs=spec, count=99, user_conf=conf)
+    answers, samples = responses(run.folder, "performance"), samples_for(spec)
+    assert samples.load(0)[0].max() < 0.95 < max(answer.max() for _, answer in answers)
+    assert all(np.array_equal(answer, samples.load(index)[0]) for index, answer in answers)
+    assert run.config["copy_inputs"].value is True
+
+
+def test_nan_outputs_in_an_accuracy_pass_are_pointed_out():
+    run = spanbench.run(factory("nan_for_some"), dataset="digits", mode="accuracy")
+    assert any("accuracy pass hold NaN" in note for note in run.notes)
+
+
+def test_an_accuracy_count_in_user_conf_leaves_the_performance_set_alone(tmp_path):
+    (tmp_path / "user.conf").write_text("*.*.accuracy_sample_count_override = 10")
+    run = spanbench.run(
+        factory("first_ten"), dataset="digits", mode="both", user_conf="user.conf", duration=0.1
+    )
+    assert (run.accuracy.samples, run.accuracy.subset) == (10, True)
+    assert logged(run.folder)["effective_performance_sample_count"] == 360
+
+
+def test_overridden_mlperf_rules_are_listed():
+    run = spanbench.run(
+        factory("identity"), inputs="x:4:float32", rules="mlperf", **brief("Server")
+    )
+    assert run.performance.departures == [
+        "a shorter duration",
+        "another latency bound",
+        "synthetic samples",
+    ]

@@ -37,6 +37,21 @@ def test_a_model_that_does_nothing_stays_valid_in_bounded_memory(scenario):
     [
         (["--scenario", "Offline", "--qps", "10"], "minimum duration"),
         (["--scenario", "Server", "--qps", "300", "--max-latency-ms", "1"], "latency bound"),
+        (
+            [
+                "--scenario",
+                "Server",
+                "--qps",
+                "500",
+                "--max-latency-ms",
+                "150",
+                "--max-batch-size",
+                "128",
+                "--max-batch-delay-ms",
+                "400",
+            ],
+            "latency bound",
+        ),
         (["--scenario", "Server", "--qps", "5000", "--max-batch-size", "1"], "latency bound"),
     ],
 )

@@ -5,6 +5,8 @@ import spanbench
 from spanbench.models.definitions.digits_mlp import trained_digits_weights
 from tests.support import held_out_digits, responses
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def sklearn_classifier():
@@ -32,9 +34,14 @@ def test_digits_mlp_is_trained_once():
     assert trained_digits_weights().stat().st_mtime_ns == made_ns
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "scenario"), [("pytorch", "SingleStream"), ("onnxruntime", "Server")]
+    ("backend", "scenario"),
+    [
+        ("pytorch", "SingleStream"),
+        ("onnxruntime", "Server"),
+        pytest.param("tensorflow", "MultiStream", marks=pytest.mark.full),
+        pytest.param("jax", "Offline", marks=pytest.mark.full),
+    ],
 )
 def test_resnet50_scores_the_reference_175_of_201(imagenet_dir, backend, scenario):
     run = spanbench.run(

@@ -6,12 +6,9 @@ import pytest
 
 import spanbench
 from tests import onnx_files
-from tests.support import brief, held_out_digits, torch_factory
+from tests.support import brief, held_out_digits, saved_outputs, torch_factory
 
-
-def outputs_of(run):
-    with np.load(run.folder / "outputs.npz") as file:
-        return dict(file)
+pytestmark = pytest.mark.slow
 
 
 def test_a_file_with_external_data_runs_with_no_flags_and_misses_it_by_name(cli):
@@ -20,7 +17,7 @@ def test_a_file_with_external_data_runs_with_no_flags_and_misses_it_by_name(cli)
     run = spanbench.run("my model.onnx", dataset="digits", duration=0.1)
     assert (run.status, run.config["backend"].value) == ("ok", "onnxruntime")
     expected = held_out_digits()[0][2:3] @ weight
-    np.testing.assert_allclose(outputs_of(run)["sample2_output0"], expected, atol=1e-5)
+    np.testing.assert_allclose(saved_outputs(run.folder)["sample2_output0"], expected, atol=1e-5)
     Path("weights.bin").write_bytes(b"cut off")
     done = cli("run", "my model.onnx")
     assert done.status == 2
@@ -29,7 +26,7 @@ def test_a_file_with_external_data_runs_with_no_flags_and_misses_it_by_name(cli)
 
 def test_one_input_settles_a_symbolic_axis_for_all_that_share_it():
     run = spanbench.run(onnx_files.tokens("m.onnx"), inputs="ids:12:int64:99", **brief("Offline"))
-    outputs = outputs_of(run)
+    outputs = saved_outputs(run.folder)
     assert run.config["inputs"].value == ["ids:12:int64:99", "mask:12:int64"]
     assert outputs["sample0_output0"].shape == (1, 12)
     assert np.array_equal(outputs["sample0_output0"], -outputs["sample0_output1"])
@@ -69,7 +66,6 @@ def test_a_manifests_checksum_and_accuracy_target_are_enforced(cli):
     assert "not the manifest's" in cli("run", "m.toml").error
 
 
-@pytest.mark.slow
 def test_a_pytorch_factory_is_exported_once_and_again_when_it_changes(empty_cache, monkeypatch):
     def outputs(backend):
         inputs = ["mask:3-5:int64", "ids:3-5:int64:512"]
@@ -77,7 +73,7 @@ def test_a_pytorch_factory_is_exported_once_and_again_when_it_changes(empty_cach
             torch_factory("takes_keywords"), backend=backend, inputs=inputs, **brief("Offline")
         )
         assert run.performance.mean_batch_size > 2
-        return np.concatenate(list(outputs_of(run).values()))
+        return np.concatenate(list(saved_outputs(run.folder).values()))
 
     expected = outputs("pytorch")
     for _ in range(2):

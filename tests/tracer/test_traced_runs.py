@@ -8,6 +8,8 @@ import pytest
 import spanbench
 from tests.support import brief, factory, logged, torch_factory
 
+pytestmark = pytest.mark.slow
+
 
 class Tree:
     def __init__(self, run):
@@ -37,7 +39,6 @@ class Tree:
         return {span["name"]: below} if below else span["name"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["Server", "Offline"])
 def test_with_two_workers_each_batch_has_exactly_its_own_layers(scenario):
     run = spanbench.run(
