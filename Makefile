@@ -8,7 +8,7 @@ IN_PARALLEL := --numprocesses 2 --dist worksteal
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo install lint format test test-fast test-full test-gpu bench constraints
+.PHONY: demo install lint format test test-fast test-full test-gpu bench jaeger constraints
 
 demo: $(VENV)/.demo
 	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3
@@ -16,25 +16,29 @@ demo: $(VENV)/.demo
 	@$(BIN)/spanbench run digits-mlp --backend onnxruntime --mode both --duration 3
 
 install: $(VENV)/.dev
+	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh install
 
-lint: install
+jaeger:
+	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-format: install
+format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-test: lint
+test: install lint
 	$(PYTEST) $(IN_PARALLEL) -m "not alone and not full and not gpu"
 	$(PYTEST) -m "alone and not full"
 
-test-fast: install
+test-fast: $(VENV)/.dev
 	$(PYTEST) $(IN_PARALLEL) -m "not slow and not alone and not full and not gpu"
 
-test-full: lint
+test-full: install lint
 	$(PYTEST) $(IN_PARALLEL) -m "not alone and not gpu"
 	$(PYTEST) -m "alone"
 
@@ -42,10 +46,10 @@ test-full: lint
 test-gpu:
 	$(PYTHON) -m pytest -m gpu -rs tests/gpu
 
-bench: install
+bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCH)
 
-constraints: install
+constraints: $(VENV)/.dev
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:

@@ -7,11 +7,16 @@ from rich.table import Table
 from benchmarks.agent_overhead import agents
 from benchmarks.harness_overhead import offline, single_stream
 from benchmarks.layer_tracing import layer_tracing
+from benchmarks.operator_tracing import operator_tracing
+from benchmarks.span_volume import million_spans
 from spanbench.errors import unknown_name
 from spanbench.report.console import make_console
 from spanbench.workflows.environment import describe_environment
 
-BENCHMARKS = {each.__name__: each for each in (single_stream, offline, layer_tracing, agents)}
+BENCHMARKS = {
+    each.__name__: each
+    for each in (single_stream, offline, layer_tracing, operator_tracing, million_spans, agents)
+}
 
 
 def main(names: list[str]) -> int:

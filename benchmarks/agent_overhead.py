@@ -5,7 +5,6 @@ not `spanbench.run`. `python -m benchmarks.agent_overhead BACKEND` prints that b
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -16,15 +15,13 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
-from benchmarks.rounds import Rounds, Row
+from benchmarks.rounds import Rounds, Row, silent_link
 from spanbench.agents.base import ModelRequest
 from spanbench.agents.choice import get_backend
 from spanbench.conf.choices import Scenario
 from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.synthetic import Synthetic
 from spanbench.harness.batching import Serving
-from spanbench.harness.board import Board, create_board
-from spanbench.harness.link import Link
 from spanbench.harness.loadgen import WARM_UP_CALLS, Hooks, LoadGenTest, run_test
 from spanbench.harness.system import build_pipeline, load_agent
 from spanbench.models.fetch import fetch
@@ -81,7 +78,7 @@ def _measure(backend: str, logs: Path) -> dict[str, Any]:
     agent = load_agent(backend, ModelRequest(artifact, "cpu", threads=usable_cores()))
     dataset = Synthetic(DatasetRequest(inputs=artifact.inputs))
     pipeline = build_pipeline(agent, dataset, dataset.load, Serving())
-    link = Link(os.open(os.devnull, os.O_WRONLY), Board(create_board()))
+    link = silent_link()
     settings = {"min_duration_ms": 0, "min_query_count": QUERIES}
     test = LoadGenTest(Scenario.SINGLE_STREAM, settings, 1, 1, str(logs))
     call = _native_call(backend, agent, dataset.load(0)[0][None])

@@ -1,11 +1,14 @@
 """Contenders measured in shuffled rounds, and compared round by round."""
 
+import os
 import random
 import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from spanbench.harness.board import Board, create_board
+from spanbench.harness.link import Link
 from spanbench.tracer.overhead import Ratio, median_with_interval
 
 
@@ -47,3 +50,8 @@ class Rounds:
     def ratio(self, name: str, baseline: str) -> Ratio:
         pairs = zip(self.readings[name], self.readings[baseline], strict=True)
         return median_with_interval([reading / base for reading, base in pairs])
+
+
+def silent_link() -> Link:
+    """For the harness's parts, when there is no supervisor to tell."""
+    return Link(os.open(os.devnull, os.O_WRONLY), Board(create_board()))

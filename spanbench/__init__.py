@@ -10,13 +10,15 @@ from spanbench.errors import InputError, RunError, SpanbenchError
 
 if TYPE_CHECKING:
     from spanbench.store.run_folder import Run, load
+    from spanbench.tracer.regions import block
     from spanbench.workflows.api import run
 
-__all__ = ["InputError", "Run", "RunError", "SpanbenchError", "load", "run"]
+__all__ = ["InputError", "Run", "RunError", "SpanbenchError", "block", "load", "run"]
 
 # Imported on use: the timed child imports this package, and must stay light.
 _HOMES = {
     "Run": "spanbench.store.run_folder",
+    "block": "spanbench.tracer.regions",
     "load": "spanbench.store.run_folder",
     "run": "spanbench.workflows.api",
 }
@@ -27,7 +29,9 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("spanbench")
     if name not in _HOMES:
         raise AttributeError(f"module 'spanbench' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name]), name)
+    # Kept, so that `spanbench.block` costs a model one ordinary look-up.
+    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    return value
 
 
 def __dir__() -> list[str]:

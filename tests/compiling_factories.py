@@ -54,3 +54,54 @@ def tf_strings():
     import tensorflow as tf
 
     return lambda x: tf.strings.to_number(tf.strings.as_string(x))
+
+
+def torch_with_regions():
+    import torch
+    from opentelemetry import trace
+
+    import spanbench
+
+    tracer = trace.get_tracer("model")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            with spanbench.block("ours"), torch.profiler.record_function("torch's"):
+                x = x.sin()
+                with tracer.start_as_current_span("otel's", attributes={"step": 3}):
+                    return self.fc(x)
+
+    return Model()
+
+
+def _with_a_block(sin, cos):
+    import spanbench
+
+    def model(x):
+        with spanbench.block("my <block>"):
+            x = sin(x @ x)
+        return cos(x @ x)
+
+    return model
+
+
+def pytorch_with_a_block():
+    import torch
+
+    return _with_a_block(torch.sin, torch.cos)
+
+
+def jax_with_a_block():
+    import jax.numpy as jnp
+
+    return _with_a_block(jnp.sin, jnp.cos)
+
+
+def tensorflow_with_a_block():
+    import tensorflow as tf
+
+    return _with_a_block(tf.sin, tf.cos)

@@ -1,13 +1,17 @@
 """What the harness asks of a backend."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from spanbench.datasets.base import Array
 from spanbench.models.artifact import Artifact
+from spanbench.tracer.operators import Capture
 from spanbench.tracer.recorder import Recorder
+
+Predict = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,35 @@ class Backend:
 
 class LevelUnavailableError(Exception):
     """This model cannot be traced at this level; the message says why."""
+
+
+@contextmanager
+def private_api(owner: str) -> Iterator[None]:
+    """Around uses of a framework's internals, whose absence costs a level and not the run."""
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as absent:
+        raise LevelUnavailableError(f"{owner} lacks what tracing uses: {absent}"[:200]) from None
+
+
+class OperatorProfiler(Protocol):
+    def capture(self) -> AbstractContextManager[Predict]:
+        """Yields what to call in place of the agent's `predict`."""
+
+    def results(self) -> Capture:
+        """The latest capture's operators. They may include those of captures not yet read."""
+
+
+@runtime_checkable
+class TracesOperators(Protocol):
+    def operator_profiler(self, scratch: Path) -> OperatorProfiler:
+        """Called before the first `predict`. It may write files in `scratch`."""
+
+
+@runtime_checkable
+class TracesRegions(Protocol):
+    def trace_regions(self, recorder: Recorder) -> AbstractContextManager[None]:
+        """Record the framework's own kind of named region as blocks."""
 
 
 @runtime_checkable

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from spanbench.agents.devices import (
     require_cuda_for_tf32,
     storage_dtype,
 )
+from spanbench.agents.jax_operators import XlaProfiler
 from spanbench.conf.choices import Dtype
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
@@ -25,6 +27,7 @@ from spanbench.models.calling import bind_inputs, find_tensors
 from spanbench.models.factory import call_factory
 from spanbench.models.primitives.jax import build_function
 from spanbench.models.readers.jax import load_exported, positional_call
+from spanbench.tracer.regions import hooks
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
@@ -63,14 +66,22 @@ class JaxAgent:
         else:
             apply, parameters = _function(model, dtype)
         self._parameters = jax.device_put(parameters, self._device)
-        self._jitted = jax.jit(_flat_outputs(apply, dtype))
+        self._function = _flat_outputs(apply, dtype)
+        self._jitted = jax.jit(self._function)
+        hooks.graph_scope = jax.named_scope
         found = self._computed_dtype(model) or dtype or model.input_dtype
         is_tf32 = (request.dtype, found) == (Dtype.TF32, Dtype.FLOAT32) and not exported
         self.dtype = Dtype.TF32.value if is_tf32 else found
 
     def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._run(self._jitted, inputs)
+
+    def operator_profiler(self, scratch: Path) -> XlaProfiler:
+        return XlaProfiler(self._function, self._parameters, self._run, scratch)
+
+    def _run(self, program: Callable[..., Any], inputs: Sequence[Array]) -> Sequence[Array]:
         # Dispatch returns at once; `block_until_ready` is where the model's time goes.
-        outputs = jax.block_until_ready(self._jitted(self._parameters, *inputs))
+        outputs = jax.block_until_ready(program(self._parameters, *inputs))
         if outputs and outputs[0].device != self._device:
             raise InputError(
                 f"the model answered on {outputs[0].device}, not {self.device}; "

@@ -3,9 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from spanbench.agents.base import ModelRequest
+from spanbench.agents.base import ModelRequest, OperatorProfiler
 from spanbench.agents.devices import storage_dtype
 from spanbench.agents.options import listed, one_of
 from spanbench.conf.choices import Dtype
@@ -43,8 +45,10 @@ class OnnxRuntimeAgent:
             if request.device != "auto" or "providers" in request.options:
                 raise InputError(f"{problem}; use --device cpu with the default providers")
             self.notes.append(f"running on the CPU: {problem}")
-            self.device = "cpu"
-            self._session = _open_session(request, [_CPU], number)
+            self.device, providers = "cpu", [_CPU]
+            self._session = _open_session(request, providers, number)
+        self._open_another = partial(_open_session, request, providers, number)
+        self._model_path = request.model.path
         self.dtype = self._checked_dtype(request)
         self._input_names = [spec.name for spec in request.model.inputs]
         self._output_names = [
@@ -54,8 +58,16 @@ class OnnxRuntimeAgent:
             raise InputError(f"{request.model.path} has no tensor output to answer with")
 
     def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._run(self._session, inputs)
+
+    def operator_profiler(self, scratch: Path) -> OperatorProfiler:
+        from spanbench.agents.onnxruntime_operators import OnnxRuntimeProfiler
+
+        return OnnxRuntimeProfiler(self._open_another, self._run, self._model_path, scratch)
+
+    def _run(self, session: Any, inputs: Sequence[Array]) -> Sequence[Array]:
         # `run` returns host arrays, so the device has finished.
-        outputs: list[Array] = self._session.run(
+        outputs: list[Array] = session.run(
             self._output_names, dict(zip(self._input_names, inputs, strict=False))
         )
         return outputs
@@ -120,8 +132,15 @@ def _choose_providers(request: ModelRequest) -> list[str]:
     return [_CUDA]
 
 
-def _open_session(request: ModelRequest, providers: list[str], device_number: int) -> Any:
+def _open_session(
+    request: ModelRequest,
+    providers: list[str],
+    device_number: int,
+    extra: dict[str, Any] | None = None,
+) -> Any:
     options = ort.SessionOptions()
+    for name, value in (extra or {}).items():
+        setattr(options, name, value)
     options.intra_op_num_threads = request.threads
     level = _OPTIMIZATION[one_of(request.options, "optimization", _OPTIMIZATION, "all")]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)

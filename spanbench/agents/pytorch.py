@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from spanbench.agents.devices import (
 )
 from spanbench.agents.options import one_of, switch
 from spanbench.agents.pytorch_layers import traced_layers
+from spanbench.agents.pytorch_operators import KinetoProfiler, recording_record_functions
 from spanbench.conf.choices import Dtype
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.calling import find_tensors
 from spanbench.models.torch_module import bind_torch_inputs, load_torch_model, weights_dtype
 from spanbench.tracer.recorder import Recorder
+from spanbench.tracer.regions import hooks
 
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _COMPILE_SWITCH = {"true": "default", "1": "default", "false": None, "0": None}
@@ -43,6 +46,7 @@ class PyTorchAgent:
         self._compile_mode = _COMPILE_SWITCH.get(mode, mode)
         self._channels_last = switch(options, "channels_last")
 
+        hooks.is_compiling = torch.compiler.is_compiling
         self._model = load_torch_model(artifact, self._device)
         # After loading, in case a factory set any of these.
         _configure(request.threads, tf32=request.dtype == Dtype.TF32)
@@ -94,6 +98,13 @@ class PyTorchAgent:
         if self._compile_mode:
             raise LevelUnavailableError("a compiled model does not call its layers")
         return traced_layers(self._model, recorder)
+
+    def trace_regions(self, recorder: Recorder) -> AbstractContextManager[None]:
+        # A compiled graph keeps no regions, and swapping their methods would recompile it.
+        return nullcontext() if self.compiles_per_shape else recording_record_functions(recorder)
+
+    def operator_profiler(self, scratch: Path) -> KinetoProfiler:
+        return KinetoProfiler(self.predict, compiled=self.compiles_per_shape)
 
     def _compiled(self) -> Callable[..., Any] | None:
         if self._compile_mode is None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as module_globals
 
-from spanbench.agents.base import LevelUnavailableError
+from spanbench.agents.base import LevelUnavailableError, private_api
 from spanbench.tracer.recorder import Recorder
 from spanbench.tracer.recording import Site
 
@@ -27,10 +27,8 @@ def traced_layers(model: object, recorder: Recorder) -> Iterator[None]:
         raise LevelUnavailableError(
             "a compiled, scripted or exported model does not call its layers"
         )
-    try:
+    with private_api(f"PyTorch {torch.__version__}"):
         calls = {module: _recording_call(path, module, recorder) for path, module in _layers(model)}
-    except AttributeError as absent:
-        raise LevelUnavailableError(f"PyTorch {torch.__version__} has no {absent.name}") from None
     for module, call in calls.items():
         vars(module)["_call_impl"] = call
     try:

@@ -5,12 +5,13 @@ every node of one call reported, through `RunMetadata`.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
-from spanbench.agents.base import ModelRequest
+from spanbench.agents.base import LevelUnavailableError, ModelRequest
 from spanbench.agents.devices import (
     choose_device,
     device_name,
@@ -18,12 +19,14 @@ from spanbench.agents.devices import (
     storage_dtype,
 )
 from spanbench.agents.options import listed, switch
+from spanbench.agents.tensorflow_operators import RunMetadataProfiler
 from spanbench.conf.choices import Dtype
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact
 from spanbench.models.tensorflow_graph import FrozenGraph, frozen_graph, input_specs
 from spanbench.models.tensorflow_import import tf
+from spanbench.tracer.regions import hooks
 
 _HEAVY_OPERATORS = ("Conv", "MatMul", "Pool", "Norm", "Einsum", "PartitionedCall")
 
@@ -38,9 +41,11 @@ class TensorFlowAgent:
         self._compiled_shapes: set[object] = set()
         tf.config.experimental.enable_tensor_float_32_execution(request.dtype == Dtype.TF32)
 
+        hooks.graph_scope = tf.name_scope
         graph = frozen_graph(
             model, storage_dtype(request.dtype), listed(request.options, "outputs")
         )
+        self._layers = graph.layers
         stored = graph.weights_dtype() or model.input_dtype
         self.dtype = request.dtype if stored == storage_dtype(request.dtype) else stored
         with tf.Graph().as_default(), tf.device("/CPU:0" if kind == "cpu" else f"/GPU:{number}"):
@@ -64,6 +69,13 @@ class TensorFlowAgent:
     def compilations(self) -> int:
         """XLA compiles once for each set of input shapes."""
         return len(self._compiled_shapes)
+
+    def operator_profiler(self, scratch: Path) -> RunMetadataProfiler:
+        if self.compiles_per_shape:
+            raise LevelUnavailableError("with XLA, TensorFlow reports the graph as one operator")
+        tracing = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
+        options = CallableOptions(feed=self._feeds, fetch=self._fetches, run_options=tracing)
+        return RunMetadataProfiler(self._session._make_callable_from_options(options), self._layers)
 
     def operators_by_device(self, inputs: Sequence[Array]) -> dict[str, list[str]]:
         """The type of each node in the optimised graph, by the device that runs it."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from spanbench.cli import list_command, run_command
+from spanbench.cli import export_command, list_command, run_command
 from spanbench.cli.exit_status import ExitStatus, report_error
 from spanbench.errors import SpanbenchError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run_command.run)
+app.command("export")(export_command.export)
 app.command("list")(list_command.list_available)
 
 

@@ -92,13 +92,19 @@ MaxBatchDelayMs = Annotated[
 Workers = Annotated[int | None, _option(_SERVING, "N", "Batches that run at once. Default: 1.")]
 TraceLevel = Annotated[
     str | None,
-    _option(_TRACE, "LEVEL", "none (default), application, model, framework or full."),
+    _option(_TRACE, "LEVEL", "none (default), application, model, framework, library or full."),
 ]
 TraceQueries = Annotated[
     int | None, _option(_TRACE, "N", "Queries in the traced pass; in Offline, samples.")
 ]
 TraceScored = Annotated[
     bool, _option(_TRACE, None, "Trace the scored pass itself, at its cost.", "--trace-scored")
+]
+Export = Annotated[
+    str | None, _option(_TRACE, "URL", "Send the trace to Jaeger or a collector afterwards.")
+]
+Protocol = Annotated[
+    str | None, _option(_TRACE, "NAME", "otlp-http, otlp-grpc or zipkin. Default: by the port.")
 ]
 Out = Annotated[
     Path | None, _option(_OUTPUT, "DIR", "A new run folder. Default: one inside `runs/`.")

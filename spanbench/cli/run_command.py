@@ -7,7 +7,7 @@ import typer
 
 from spanbench.cli import options as opt
 from spanbench.cli.exit_status import ExitStatus, report_error
-from spanbench.errors import SpanbenchError
+from spanbench.errors import InputError, SpanbenchError
 
 
 def run(
@@ -36,6 +36,8 @@ def run(
     trace_level: opt.TraceLevel = None,
     trace_queries: opt.TraceQueries = None,
     trace_scored: opt.TraceScored = False,
+    export: opt.Export = None,
+    protocol: opt.Protocol = None,
     out: opt.Out = None,
     as_json: opt.Json = False,
     timeout: opt.Timeout = None,
@@ -43,15 +45,21 @@ def run(
 ) -> None:
     """Run a model under a LoadGen scenario, into a run folder."""
     given = dict(locals(), options=opt.parse_options(options), inputs=inputs or None)
-    del given["as_json"]
+    for name in ("as_json", "export", "protocol"):
+        del given[name]
 
     from spanbench.conf.settings import check_settings
     from spanbench.report.progress import ProgressDisplay
+    from spanbench.tracer.export.destination import resolve_destination
     from spanbench.workflows.run import RunInterrupted, run_model
 
+    settings = check_settings(**given)
+    if (export or protocol) and settings.trace_level == "none":
+        raise InputError("--export needs a --trace-level, such as library")
+    destination = resolve_destination(export, protocol) if export or protocol else None
     try:
         with ProgressDisplay() as display:
-            result = run_model(check_settings(**given), display)
+            result = run_model(settings, display)
     except RunInterrupted as interruption:
         _show(interruption.folder, as_json)
         print(f"interrupted; what had finished is in {interruption.folder}", file=sys.stderr)
@@ -61,6 +69,15 @@ def run(
             _show(error.folder, as_json)
         raise typer.Exit(report_error(error)) from None
     _show(result.folder, as_json)
+    if destination:
+        from spanbench.workflows.export import export_to_collector
+
+        exported = export_to_collector(result, destination)
+        for line in exported.lines():
+            print(line, file=sys.stderr if as_json else sys.stdout)
+        # The run itself is done, so its exit status stands.
+        if problem := exported.problem():
+            print(f"warning: {problem}", file=sys.stderr)
     if result.status != "ok":
         if as_json:
             print(f"invalid: {result.error}", file=sys.stderr)

@@ -57,6 +57,22 @@ class Dtype(Choice):
         return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
+class Protocol(Choice):
+    OTLP_HTTP = "otlp-http"
+    OTLP_GRPC = "otlp-grpc"
+    ZIPKIN = "zipkin"
+
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        """The values of `OTEL_EXPORTER_OTLP_PROTOCOL`."""
+        return {"http/protobuf": "otlp-http", "grpc": "otlp-grpc"}
+
+
+class TraceFormat(Choice):
+    CHROME = "chrome"
+    OTLP_JSON = "otlp-json"
+
+
 class TraceLevel(Choice):
     """In order of depth: each level includes those before it."""
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from spanbench.accuracy.base import Score, Scorer
 from spanbench.accuracy.log import read_responses
+from spanbench.agents.base import Predict
 from spanbench.conf.registry import load_plugin
 from spanbench.datasets.base import Array
 from spanbench.errors import RunError
-from spanbench.harness.batching import Predict
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.loadgen import Hooks, LoadGenTest, run_test
 from spanbench.harness.system import (

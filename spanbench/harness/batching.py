@@ -3,16 +3,15 @@
 import itertools
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from spanbench.agents.base import Predict
 from spanbench.conf.choices import Scenario
 from spanbench.datasets.base import Array
 from spanbench.harness.pool import SamplePool
-
-Predict = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,8 @@ def split_query(
 
 def padding(predict: Predict, serving: Serving) -> Predict:
     """`predict` for any batch size: the last sample is repeated, and its extra outputs dropped."""
+    if serving.padded_sizes in ((), (1,)):
+        return predict
 
     def padded(inputs: Sequence[Array]) -> Sequence[Array]:
         size = len(inputs[0])

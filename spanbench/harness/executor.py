@@ -8,8 +8,9 @@ from time import perf_counter_ns
 import mlperf_loadgen as lg
 import numpy as np
 
+from spanbench.agents.base import Predict
 from spanbench.datasets.base import Array
-from spanbench.harness.batching import Predict, Serving
+from spanbench.harness.batching import Serving
 from spanbench.harness.board import busy_slot, completed_slot
 from spanbench.harness.link import Link
 from spanbench.harness.pool import SamplePool

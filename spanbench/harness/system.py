@@ -61,10 +61,9 @@ def sample_loader(
 def build_pipeline(
     agent: Agent, dataset: Dataset, load_sample: Callable[[int], Sample], serving: Serving
 ) -> Pipeline:
-    pads = serving.padded_sizes not in ((), (1,))
     return Pipeline(
         SamplePool(load_sample, serving.copy_inputs),
-        padding(agent.predict, serving) if pads else agent.predict,
+        padding(agent.predict, serving),
         dataset.respond,
         serving,
     )

@@ -1,5 +1,6 @@
 """What a timed child does: load, run one LoadGen test, save the raw numbers."""
 
+import math
 import resource
 import sys
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from time import perf_counter
 import numpy as np
 
 from spanbench.agents.base import Agent, Compiles
+from spanbench.conf.choices import Scenario
+from spanbench.harness.batching import Serving
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.loadgen import WARM_UP_NS, Hooks, LoadGenTest, run_test
 from spanbench.harness.pool import SamplePool
@@ -96,28 +99,47 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
     with ExitStack() as instruments:
         if job.trace:
             link.begin(Phase("measuring the trace's overhead"))
-            traced = tracing.measure(agent, pipeline, load_sample(0), link)
+            traced = tracing.set_up(job.trace, agent, pipeline, load_sample(0), link)
+            if job.trace.scored_batches is None:
+                # The machine is warm by now, and more calls would only fill a profiler.
+                test, hooks.warm_up_ns = _fitted(test, traced, system.serving, link), 0
+                traced = replace(traced, server_qps=test.settings.get("server_target_qps"))
             pipeline = instruments.enter_context(tracing.instrumented(agent, pipeline))
-            if job.trace.lowers_rate and "server_target_qps" in test.settings:
-                # Tracing slows each batch, so this keeps the scored pass's utilisation.
-                qps = test.settings["server_target_qps"] / max(1, traced.overhead.ratio)
-                test = replace(test, settings=test.settings | {"server_target_qps": qps})
-                traced = replace(traced, server_qps=qps)
         timings = run_test(test, pipeline, link, hooks)
-    peak_memory_bytes = _peak_memory_bytes()
+    peak_bytes, compilations = peak_memory_bytes(), hooks.compilations()
     np.save(job.timings_path, timings)
+    link.begin(Phase("saving the timings"))
     tracing.save()
     return TimedOutcome(
         load_s,
-        peak_memory_bytes,
+        peak_bytes,
         wall_clock_offset_ns(),
-        hooks.compilations(),
+        compilations,
         hooks.samples_changed,
         traced,
     )
 
 
-def _peak_memory_bytes() -> int:
+def _fitted(test: LoadGenTest, traced: Traced, serving: Serving, link: Link) -> LoadGenTest:
+    """The traced pass, no longer than its profiler can hold, at the scored pass's utilisation."""
+    settings = dict(test.settings)
+    if test.scenario is Scenario.SERVER:
+        settings["server_target_qps"] /= max(1, traced.overhead.ratio)
+    if traced.max_batches:
+        if test.scenario is Scenario.OFFLINE:
+            most = traced.max_batches * serving.max_batch_size
+        else:
+            most = max(
+                1,
+                traced.max_batches // math.ceil(test.samples_per_query() / serving.max_batch_size),
+            )
+        if settings["min_query_count"] > most:
+            settings["min_query_count"] = most
+            link.note(f"the traced pass is cut to {most:,} queries, which fill the profiler")
+    return replace(test, settings=settings)
+
+
+def peak_memory_bytes() -> int:
     # On Linux, `ru_maxrss` starts from the parent's peak.
     with suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

@@ -21,6 +21,8 @@ class FrozenGraph:
     definition: Any
     inputs: list[str]
     outputs: list[str]
+    layers: set[str] | None = None
+    """Which scopes are layers, where that is known."""
 
     def weights_dtype(self) -> str | None:
         """The type of most of the floating-point constants."""
@@ -49,7 +51,12 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
         return _stored_graph(artifact, outputs)
     if outputs:
         raise InputError("--option outputs is for frozen .pb files; remove it")
-    call = _python_call(artifact, dtype or "float32")
+    table = None
+    if artifact.format == "definition":
+        table = TensorFlowPrimitives(artifact.path, dtype or "float32")
+        call = table.with_casts(DEFINITIONS[artifact.entry].build(table))
+    else:
+        call = _python_call(artifact)
 
     def flat(*inputs: Any) -> list[Any]:
         return [each for each in tf.nest.flatten(call(*inputs)) if tf.is_tensor(each)]
@@ -72,6 +79,7 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
         function.graph.as_graph_def(),
         [tensor.name for tensor in function.inputs],
         [tensor.name for tensor in function.outputs],
+        table.paths if table else None,
     )
 
 
@@ -90,10 +98,7 @@ def _stored_graph(artifact: Artifact, outputs: list[str]) -> FrozenGraph:
     )
 
 
-def _python_call(artifact: Artifact, dtype: str) -> Callable[..., Any]:
-    if artifact.format == "definition":
-        table = TensorFlowPrimitives(artifact.path, dtype)
-        return table.with_casts(DEFINITIONS[artifact.entry].build(table))
+def _python_call(artifact: Artifact) -> Callable[..., Any]:
     if artifact.format == "savedmodel":
         return files.load_saved_model(artifact)
     if artifact.format == "keras":

@@ -15,13 +15,14 @@ from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact
 from spanbench.models.calling import find_tensors
+from spanbench.models.onnx_layers import LAYERS_KEY, TORCH_SCOPES_KEY, torch_module_paths
 from spanbench.models.primitives.onnx import OPSET
 from spanbench.models.readers.onnx import read_onnx
 from spanbench.models.torch_module import bind_torch_inputs, load_torch_model, weights_dtype
 from spanbench.store.cache import cached_folder, fingerprint
 
 _FILE_NAME = "model.onnx"
-_EXPORT_VERSION = 1
+_EXPORT_VERSION = 2
 _STACK_TRACE_KEY = "pkg.torch.onnx.stack_trace"
 
 
@@ -106,6 +107,9 @@ def _export(
     for node in program.model.graph.all_nodes():
         # It holds this computer's file paths.
         node.metadata_props.pop(_STACK_TRACE_KEY, None)
+        # The first path is the wrapper's name for the model, which starts all the others.
+        paths = torch_module_paths(node.metadata_props.get(TORCH_SCOPES_KEY, ""))[1:]
+        node.metadata_props[LAYERS_KEY] = "/".join(path.removeprefix("model.") for path in paths)
     program.save(path)
 
 

@@ -94,7 +94,9 @@ def write_table(path: Path, table: "pa.Table") -> None:
     import pyarrow.parquet as pq
 
     with replacing(path) as partial, partial.open("wb") as file:
-        pq.write_table(table, file, compression="zstd")
+        # A dictionary only slows the columns in which every value differs.
+        repeating = [name for name in table.column_names if not name.endswith(("span_id", "_ns"))]
+        pq.write_table(table, file, compression="zstd", use_dictionary=repeating)
 
 
 def load(folder: str | os.PathLike[str]) -> Run:

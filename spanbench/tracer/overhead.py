@@ -17,7 +17,7 @@ MIN_PAIRS = 6
 MAX_PAIRS = 400
 BUDGET_NS = 1_500_000_000
 _MIN_READING_NS = 1_000_000
-_SETTLE_BELOW_NS = 50_000_000
+_SETTLE_BELOW_NS = 500_000_000
 
 Variant = Callable[[], AbstractContextManager[Callable[[], object]]]
 """Switches tracing on or off, and yields the call to time."""
@@ -34,7 +34,7 @@ class Ratio:
 def measure_overhead(traced: Variant, untraced: Variant, budget_ns: int = BUDGET_NS) -> Ratio:
     call_ns = _time(untraced, calls=1, settle=True)
     calls = max(1, _MIN_READING_NS // max(call_ns, 1))
-    # Switching variants disturbs caches, which only a short call would notice.
+    # After a switch, caches are cold and the other variant's idle threads still spin for a while.
     settle = call_ns < _SETTLE_BELOW_NS
     order = random.Random(0)
     deadline_ns = perf_counter_ns() + budget_ns

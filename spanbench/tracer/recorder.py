@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cache, wraps
 from time import perf_counter_ns, time_ns
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from spanbench.tracer.recording import EVENT_WIDTH, Recording, Site
+from spanbench.tracer.operators import Capture
+from spanbench.tracer.recording import EVENT_WIDTH, Attributes, Recording, Site
 
 MAX_SPANS = 2_000_000
 """About 200 MB while recording. Later batches are dropped whole, and counted."""
@@ -21,6 +22,7 @@ _Result = TypeVar("_Result")
 RunBatch = Callable[[list[int], list[int], Sequence[int]], None]
 
 
+@cache
 def wall_clock_offset_ns() -> int:
     """What turns `perf_counter_ns` into Unix time: the tightest of a few bracketed readings."""
     readings = [(perf_counter_ns(), time_ns(), perf_counter_ns()) for _ in range(5)]
@@ -48,6 +50,7 @@ class Recorder:
     def __init__(self, max_spans: int = MAX_SPANS) -> None:
         self._max_spans = max_spans
         self._sites: dict[Site, int] = {}
+        self._numbering = threading.RLock()
         self._buffers: list[_ThreadBuffer] = []
         self.local = _PerThread(self._buffers)
         """To record a span by hand, extend `local.events` by its site's number, start and end."""
@@ -87,6 +90,12 @@ class Recorder:
 
         return recorded
 
+    def add_block(self, name: str, start_ns: int, attributes: Attributes = ()) -> None:
+        """A region of the user's, which ends now."""
+        end_ns = perf_counter_ns()
+        site = Site(str(name), "block", "model", None, attributes)
+        self.local.events.extend((self.number(site), start_ns, end_ns))
+
     @contextmanager
     def setup_span(self, site: Site) -> Iterator[None]:
         """A span from before the timed window, which `discard_warm_up` leaves alone."""
@@ -125,29 +134,44 @@ class Recorder:
             buffer.queries.clear()
             buffer.dropped = 0
 
-    def finish(self) -> Recording:
-        by_thread = [(buffer.thread, buffer.events) for buffer in self._buffers]
-        by_thread += self._setup.items()
-        tables = [_table(events, EVENT_WIDTH) for _, events in by_thread]
+    def finish(self, capture: Capture | None = None) -> Recording:
+        capture, offset_ns = capture or Capture([]), wall_clock_offset_ns()
+        # Operators come first: of two spans with equal times, the later one is the outer.
+        tables = [self._operator_table(capture)]
+        for thread, numbers in [
+            *((b.thread, b.events) for b in self._buffers),
+            *self._setup.items(),
+        ]:
+            table = _table(numbers, EVENT_WIDTH) + np.array([0, offset_ns, offset_ns])
+            tables.append(np.column_stack([table, np.tile([thread, 0], (len(table), 1))]))
         events = np.concatenate(tables)
         queries = np.concatenate([_table(buffer.queries, 2) for buffer in self._buffers])
         batches = np.concatenate([_table(buffer.batches, 2) for buffer in self._buffers])
-        offset_ns = wall_clock_offset_ns()
         return Recording(
             sites=tuple(self._sites),
             site=events[:, 0],
-            start_ns=events[:, 1] + offset_ns,
-            end_ns=events[:, 2] + offset_ns,
-            thread=np.repeat([thread for thread, _ in by_thread], [len(part) for part in tables]),
+            start_ns=events[:, 1],
+            end_ns=events[:, 2],
+            thread=events[:, 3],
+            call_ns=events[:, 4],
             batch_size=batches[:, 0],
             batch_query_count=batches[:, 1],
             query_issued_ns=queries[:, 0] + offset_ns,
             query_sample_index=queries[:, 1],
-            dropped=sum(buffer.dropped for buffer in self._buffers),
+            dropped=capture.dropped + sum(buffer.dropped for buffer in self._buffers),
         )
 
     def number(self, site: Site) -> int:
-        return self._sites.setdefault(site, len(self._sites))
+        # Workers can meet new blocks at the same moment.
+        with self._numbering:
+            return self._sites.setdefault(site, len(self._sites))
+
+    def _operator_table(self, capture: Capture) -> np.typing.NDArray[np.int64]:
+        numbers: list[int] = []
+        for op in capture.operators:
+            site = self.number(Site(op.name, "op", "library", None, op.attributes, op.scopes))
+            numbers += (site, op.start_ns, op.end_ns, op.thread, op.call_ns)
+        return _table(numbers, 5)
 
     def _span_count(self) -> int:
         return sum(

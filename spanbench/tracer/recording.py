@@ -1,7 +1,7 @@
 """What a traced pass hands to the parent: flat events, with no tree and no ids."""
 
 import json
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,11 @@ from numpy.typing import NDArray
 EVENT_WIDTH = 3
 """Site, start and end."""
 
+BLOCK_PREFIX = "block:"
+"""Marks a block among an operator's scopes."""
+
 Column = NDArray[np.int64]
+Attributes = tuple[tuple[str, str | int | float], ...]
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,9 @@ class Site:
     kind: str
     level: str
     layer: str | None = None
-    attributes: tuple[tuple[str, str | int], ...] = ()
+    attributes: Attributes = ()
+    scopes: tuple[str, ...] = ()
+    """For an operator of a graph: the layers and blocks around it, outermost first."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Recording:
     start_ns: Column
     end_ns: Column
     thread: Column
+    call_ns: Column
+    """For an operator of a graph, a moment within its `predict` call. Otherwise 0."""
     # One entry for each event of kind `batch`, in the same order.
     batch_size: Column
     batch_query_count: Column
@@ -43,7 +51,7 @@ class Recording:
 
     def save(self, path: Path) -> None:
         arrays = {part.name: getattr(self, part.name) for part in fields(self)}
-        arrays["sites"] = json.dumps([astuple(site) for site in self.sites])
+        arrays["sites"] = json.dumps([list(vars(site).values()) for site in self.sites])
         np.savez(path, **arrays)
 
     @classmethod
@@ -51,7 +59,7 @@ class Recording:
         with np.load(path) as file:
             arrays = dict(file)
         sites = tuple(
-            Site(name, kind, level, layer, tuple(map(tuple, attributes)))
-            for name, kind, level, layer, attributes in json.loads(str(arrays.pop("sites")))
+            Site(name, kind, level, layer, tuple(map(tuple, attributes)), tuple(scopes))
+            for name, kind, level, layer, attributes, scopes in json.loads(str(arrays.pop("sites")))
         )
         return cls(sites=sites, dropped=int(arrays.pop("dropped")), **arrays)

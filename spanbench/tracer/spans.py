@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from spanbench.tracer.graph_spans import place_spans
 from spanbench.tracer.recording import Column, Recording, Site
-from spanbench.tracer.tree import NO_PARENT, nest, roots
+from spanbench.tracer.tree import NO_PARENT, roots
 
 SCHEMA = pa.schema(
     [
@@ -41,8 +42,11 @@ class SpanTable:
     """Spans that belong under a batch but ran on a thread that had none."""
 
 
-def build_spans(recording: Recording, *, queued: bool, one_sample_queries: bool) -> SpanTable:
+def build_spans(
+    recording: Recording, *, queued: bool, one_sample_queries: bool, keep_operators: bool = True
+) -> SpanTable:
     """`queued`: queries can wait for their batch. `one_sample_queries`: none spans two batches."""
+    recording, recorded_parent = place_spans(recording, keep_operators)
     sites = (*recording.sites, _QUERY, _QUEUE)
     is_batch = np.array([site.kind == "batch" for site in sites])
     batches = np.flatnonzero(is_batch[recording.site])
@@ -68,7 +72,7 @@ def build_spans(recording: Recording, *, queued: bool, one_sample_queries: bool)
     thread = np.concatenate([recording.thread, query_thread, query_thread[waits]])
     parent = np.concatenate(
         [
-            nest(recording.thread, recording.start_ns, recording.end_ns),
+            recorded_parent,
             np.full(len(queries), NO_PARENT),
             queries[waits],
         ]
@@ -77,8 +81,8 @@ def build_spans(recording: Recording, *, queued: bool, one_sample_queries: bool)
 
     span_ids = _random_ids(len(site), size_bytes=8)
     root = roots(parent)
-    tops, top_of_span = np.unique(root, return_inverse=True)
-    trace_ids = _random_ids(len(tops), size_bytes=16).take(top_of_span)
+    trace_of_span = (np.cumsum(parent == NO_PARENT) - 1)[root]
+    trace_ids = _random_ids(int(np.sum(parent == NO_PARENT)), size_bytes=16)
 
     attribute_texts = [json.dumps(dict(each.attributes)) for each in sites]
     attribute_row = site.copy()
@@ -90,32 +94,38 @@ def build_spans(recording: Recording, *, queued: bool, one_sample_queries: bool)
         recording,
         one_sample_queries,
         batch_ids=zip(
-            trace_ids.take(batch_of_query).to_pylist(),
+            trace_ids.take(trace_of_span[batch_of_query]).to_pylist(),
             span_ids.take(batch_of_query).to_pylist(),
             strict=True,
         ),
         oldest=set(first_query.tolist()),
     )
 
-    def by_site(name: str) -> pa.Array:
-        return pa.array([getattr(each, name) for each in sites], pa.string()).take(site)
+    # Cutting the tree above each layer makes a span's nearest layer its root.
+    is_layer = np.array([each.kind == "layer" for each in sites])[site]
+    nearest_layer = roots(np.where(is_layer, NO_PARENT, parent))
+    # Of two spans with equal times, the later row is the outer one, and is listed first.
+    order = np.lexsort((-np.arange(len(site)), -end_ns, start_ns))
+
+    def by_site(name: str, of_span: Column = site) -> pa.Array:
+        return pa.array([getattr(each, name) for each in sites], pa.string()).take(of_span[order])
 
     columns = [
-        trace_ids,
-        span_ids,
-        span_ids.take(pa.array(parent, mask=parent == NO_PARENT)),
+        trace_ids.take(trace_of_span[order]),
+        span_ids.take(order),
+        span_ids.take(pa.array(parent[order], mask=parent[order] == NO_PARENT)),
         by_site("name"),
         by_site("kind"),
         by_site("level"),
-        start_ns,
-        end_ns,
-        thread,
-        by_site("layer"),
-        pa.array(attribute_texts, pa.string()).take(attribute_row),
+        start_ns[order],
+        end_ns[order],
+        thread[order],
+        by_site("layer", site[nearest_layer]),
+        pa.array(attribute_texts, pa.string()).take(attribute_row[order]),
     ]
     may_be_root = np.array([each.kind in _ROOT_KINDS for each in sites])
     return SpanTable(
-        pa.table(columns, schema=SCHEMA).take(np.lexsort((-end_ns, start_ns))),
+        pa.table(columns, schema=SCHEMA),
         orphans=int(np.count_nonzero(~may_be_root[site[root]])),
     )
 

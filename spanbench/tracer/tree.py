@@ -13,23 +13,23 @@ def nest(thread: Column, start_ns: Column, end_ns: Column) -> Column:
     Of two spans with equal times the later in the arrays is the outer one, because spans are
     recorded as they end.
     """
-    order = np.lexsort((-np.arange(len(thread)), -end_ns, start_ns, thread))
-    parents = []
-    open_spans: list[tuple[int, int]] = []
-    current_thread = None
-    for position, span_thread, span_end_ns in zip(
-        order.tolist(), thread[order].tolist(), end_ns[order].tolist(), strict=True
-    ):
-        if span_thread != current_thread:
-            current_thread = span_thread
-            open_spans.clear()
-        while open_spans and open_spans[-1][1] < span_end_ns:
-            open_spans.pop()
-        parents.append(open_spans[-1][0] if open_spans else NO_PARENT)
-        open_spans.append((position, span_end_ns))
-    parent = np.empty(len(order), dtype=np.int64)
-    parent[order] = parents
+    parent = np.empty(len(thread), dtype=np.int64)
+    for each in np.unique(thread):
+        # Reversed, so that the stable sort puts the later of two equal spans first.
+        spans = np.flatnonzero(thread == each)[::-1]
+        spans = spans[np.lexsort((-end_ns[spans], start_ns[spans]))]
+        parent[spans] = np.append(spans, NO_PARENT)[_enclosing(end_ns[spans].tolist())]
     return parent
+
+
+def _enclosing(ends_ns: list[int]) -> list[int]:
+    """For spans in order of start: the nearest one before each that ends no sooner."""
+    enclosing: list[int] = []
+    for above, end_ns in enumerate(ends_ns, start=-1):
+        while above != NO_PARENT and ends_ns[above] < end_ns:
+            above = enclosing[above]
+        enclosing.append(above)
+    return enclosing
 
 
 def roots(parent: Column) -> Column:

@@ -90,7 +90,7 @@ class Passes:
 
     def performance(self) -> Scored:
         logs = self._folder / layout.PERFORMANCE
-        trace = self._trace_job(lowers_rate=False) if self._settings.trace_scored else None
+        trace = self._trace_job(self._expected_batches()) if self._settings.trace_scored else None
         for resizes_left in range(MAX_RESIZES, -1, -1):
             outcome, batches = self._timed(
                 "performance", "the performance pass", self.main, logs, trace
@@ -137,7 +137,7 @@ class Passes:
         )
 
     def trace(self) -> Trace | None:
-        job = self._trace_job(lowers_rate=True)
+        job = self._trace_job(scored_batches=None)
         # This pass is too short to be VALID, so its logs would only mislead.
         logs = self._supervisor.scratch / "trace"
         outcome, _ = self._timed("trace", "the traced pass", self._size_traced(), logs, job)
@@ -210,9 +210,14 @@ class Passes:
             for column, values in columns
         }
 
-    def _trace_job(self, lowers_rate: bool) -> TraceJob:
+    def _expected_batches(self) -> int:
+        per_second = self._calibration.samples_per_second / self._serving.max_batch_size
+        per_second = self.main.loadgen.values.get("server_target_qps", per_second)
+        return max(1, round(per_second * self.main.expected_s))
+
+    def _trace_job(self, scored_batches: int | None) -> TraceJob:
         path = str(self._supervisor.scratch / "recording.npz")
-        return TraceJob(self._settings.trace_level, path, self._typical_batch_size, lowers_rate)
+        return TraceJob(self._settings.trace_level, path, self._typical_batch_size, scored_batches)
 
     def _store(self, job: TraceJob | None, outcome: TimedOutcome) -> Trace | None:
         if job is None or (traced := outcome.traced) is None:
@@ -224,6 +229,7 @@ class Passes:
             recording,
             queued=scenario is not Scenario.SINGLE_STREAM,
             one_sample_queries=scenario in (Scenario.SINGLE_STREAM, Scenario.SERVER),
+            keep_operators=job.level.includes(TraceLevel.LIBRARY),
         )
         write_table(self._folder / layout.TRACE, spans.table)
         return Trace(

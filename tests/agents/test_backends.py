@@ -48,7 +48,9 @@ def from_factory(reference, spec="x:64:float32"):
     return replace(fetch(Source(factory=reference), trust_code=False), inputs=(parse_input(spec),))
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(s, marks=pytest.mark.full) if "Stream" in s else s for s in SCENARIOS]
+)
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_every_scenario_and_mode_with_no_compilation_while_timing(digits_mlp, backend, scenario):
     options = {"xla": True} if (backend, scenario) == ("tensorflow", "Server") else None

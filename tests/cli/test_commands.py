@@ -135,8 +135,12 @@ def test_the_parent_imports_no_framework():
 
 def test_the_command_the_function_and_the_docs_have_the_same_options(cli):
     fields = set(RunSettings.model_fields)
-    assert set(inspect.signature(run_command.run).parameters) == fields | {"as_json"}
+    assert set(inspect.signature(run_command.run).parameters) == fields | {
+        "as_json",
+        "export",
+        "protocol",
+    }
     assert set(inspect.signature(spanbench.run).parameters) == fields | {"progress"}
     flags = set(re.findall(r"--[a-z-]+", cli("run", "--help").out)) - {"--help"}
-    assert len(flags) == len(fields)
+    assert len(flags) == len(fields) + 2
     assert flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/running.md").read_text()))

@@ -71,8 +71,8 @@ def test_scopes_are_pytorchs_module_paths(case, backend):
         nodes = onnx.load(agent._session._model_path).graph.node
         scopes = [node.name.rpartition("/")[0] for node in nodes]
     elif backend == "tensorflow":
-        scopes = [op.name.partition("/")[0] for op in agent._session.graph.get_operations()]
-        scopes = [scope for scope in scopes if re.fullmatch(OURS, scope)]
+        names = [f"/{op.name}" for op in agent._session.graph.get_operations()]
+        scopes = re.findall(f"(?<=/){OURS}(?=/)", "\n".join(names))
     else:
         program = agent._jitted.lower(agent._parameters, *inputs).as_text(debug_info=True)
         scopes = re.findall(f"(?<=/){OURS}(?=/)", program)

@@ -1,42 +1,13 @@
-import json
-import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import pytest
 
 import spanbench
+from tests.span_tree import Tree
 from tests.support import brief, factory, logged, torch_factory
 
 pytestmark = pytest.mark.slow
-
-
-class Tree:
-    def __init__(self, run):
-        self.spans = run.spans().to_pylist()
-        self.by_id = {span["span_id"]: span for span in self.spans}
-        self.children = defaultdict(list)
-        for span in self.spans:
-            span["attributes"] = json.loads(span["attributes"])
-            self.children[span["parent_id"]].append(span)
-        assert len(self.by_id) == len(self.spans) == run.trace.spans
-        assert (run.trace.dropped, run.trace.orphans) == (0, 0)
-        assert set(Counter(root["trace_id"] for root in self.children[None]).values()) == {1}
-        for span in self.spans:
-            assert re.fullmatch(
-                "[0-9a-f]{32} [0-9a-f]{16}", f"{span['trace_id']} {span['span_id']}"
-            )
-            if span["parent_id"]:
-                parent = self.by_id[span["parent_id"]]
-                assert parent["start_ns"] <= span["start_ns"] <= span["end_ns"] <= parent["end_ns"]
-                assert parent["trace_id"] == span["trace_id"]
-
-    def of_kind(self, kind):
-        return [span for span in self.spans if span["kind"] == kind]
-
-    def outline(self, span):
-        below = [self.outline(c) for c in self.children[span["span_id"]] if c["kind"] != "gc"]
-        return {span["name"]: below} if below else span["name"]
 
 
 @pytest.mark.parametrize("scenario", ["Server", "Offline"])

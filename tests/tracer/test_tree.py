@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binom
 
+from spanbench.tracer.graph_spans import place_spans
+from spanbench.tracer.operators import scopes_of
 from spanbench.tracer.overhead import median_with_interval
 from spanbench.tracer.recorder import Recorder
-from spanbench.tracer.recording import Site
+from spanbench.tracer.recording import Recording, Site
 from spanbench.tracer.spans import build_spans
 from spanbench.tracer.tree import nest, roots
 
@@ -80,3 +82,56 @@ def test_the_interval_is_the_narrowest_that_covers_the_median_95_times_in_100(co
     found = median_with_interval(range(count))
     assert found.high == count - 1 - found.low
     assert 2 * binom.cdf(found.low, count, 0.5) <= 0.05 < 2 * binom.cdf(found.low + 1, count, 0.5)
+
+
+calls = st.lists(
+    st.lists(st.lists(st.sampled_from("ab"), max_size=3), min_size=1), min_size=1, max_size=3
+)
+
+
+@given(st.lists(calls, min_size=1, max_size=3), st.randoms())
+@settings(derandomize=True, database=None, deadline=None)
+def test_a_graphs_operators_land_under_their_own_call_and_layers(threads, random):
+    sites, rows = [Site("predict", "predict", "model")], []
+    for thread, its_calls in enumerate(threads):
+        now = 1
+        for operators in its_calls:
+            start = now
+            for names in operators:
+                sites.append(Site(f"{thread} {start}", "op", "library", scopes=scopes_of(names)))
+                rows.append((len(sites) - 1, now, now + 1, thread, random.randint(start, now)))
+                now += 1
+            rows.append((0, start, now, thread, 0))
+            now += 1
+    # A profiler lists its events in no particular order.
+    rows.sort(key=lambda row: random.random() if row[4] else 1)
+    none = np.zeros(0, np.int64)
+    recording, parent = place_spans(
+        Recording(tuple(sites), *np.array(rows).T, *[none] * 4, 0), True
+    )
+    site = [recording.sites[number] for number in recording.site]
+    covered = np.zeros(len(site), np.int64)
+    for op in np.flatnonzero(recording.call_ns):
+        chain, above = [], parent[op]
+        while site[above].kind == "layer":
+            chain.insert(0, site[above].layer)
+            covered[above] += 1
+            above = parent[above]
+        assert tuple(chain) == site[op].scopes
+        assert f"{recording.thread[above]} {recording.start_ns[above]}" == site[op].name
+    # Each operator lasts one tick, so a layer's span holds its own operators' time and no more.
+    layers = [number for number, each in enumerate(site) if each.kind == "layer"]
+    assert (recording.end_ns - recording.start_ns)[layers].tolist() == covered[layers].tolist()
+
+
+@pytest.mark.parametrize(
+    ("names", "scopes"),
+    [
+        (["net", "net.conv"], ("net", "net.conv")),
+        (["", "layer1", "layer1.0", "conv1"], ("layer1", "layer1.0", "layer1.0.conv1")),
+        (["jit(f)", "a", "jit(relu)", "ij,jk->ik"], ("a",)),
+        (["StatefulPartitionedCall", "net", "dense"], ("net", "net.dense")),
+    ],
+)
+def test_each_frameworks_scopes_become_dotted_paths(names, scopes):
+    assert scopes_of(names) == scopes

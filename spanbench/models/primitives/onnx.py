@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from spanbench.conf.inputs import FLOAT_DTYPES
 from spanbench.datasets.base import Array
 from spanbench.models.definitions import DEFINITIONS
+from spanbench.models.onnx_layers import LAYERS_KEY
 from spanbench.models.primitives.base import (
     BATCH_NORM_EPSILON,
     LAYER_NORM_EPSILON,
@@ -69,7 +70,7 @@ class _OnnxPrimitives(Primitives):
     def __init__(self, weights_path: str, dtype: str) -> None:
         super().__init__(weights_path, dtype)
         self._dtype = dtype
-        self._path = ""
+        self._paths = [""]
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -81,9 +82,9 @@ class _OnnxPrimitives(Primitives):
 
     def block(self, path: str, forward: Layer) -> Layer:
         def scoped(*inputs: Tensor) -> Tensor:
-            outer, self._path = self._path, path
+            self._paths.append(path)
             result = forward(*inputs)
-            self._path = outer
+            self._paths.pop()
             return result
 
         return scoped
@@ -158,13 +159,14 @@ class _OnnxPrimitives(Primitives):
         return self.block(path, lambda x: self._node(operator, x, *weights, **attributes))
 
     def _node(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
-        name = f"{self._path}/{operator}_{len(self.nodes)}"
+        name = f"{self._paths[-1]}/{operator}_{len(self.nodes)}"
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+        self.nodes[-1].metadata_props.add(key=LAYERS_KEY, value="/".join(filter(None, self._paths)))
         return name
 
     def _constant(self, value: Array) -> str:
-        name = f"{self._path}/constant_{len(self.constants)}"
+        name = f"{self._paths[-1]}/constant_{len(self.constants)}"
         if value.dtype.kind == "f":
             value = value.astype(self._dtype)
         self.constants.append(numpy_helper.from_array(value, name))

@@ -21,6 +21,7 @@ class TensorFlowPrimitives(Primitives):
     def __init__(self, weights_path: str, dtype: str) -> None:
         self._dtype = tf.as_dtype(dtype)
         super().__init__(weights_path, self._dtype.as_numpy_dtype)
+        self.paths: set[str] = set()
 
     def with_casts(self, model: Layer) -> Layer:
         """The model, taking float32 inputs whatever type it computes in."""
@@ -33,10 +34,10 @@ class TensorFlowPrimitives(Primitives):
 
     def block(self, path: str, forward: Layer) -> Layer:
         def scoped(*inputs: Tensor) -> Tensor:
-            # The slash makes the scope absolute.
-            with tf.name_scope(f"{path}/"):
+            with tf.name_scope(path):
                 return forward(*inputs)
 
+        self.paths.add(path)
         return scoped if path else forward
 
     def linear(self, path: str) -> Layer:

@@ -1,0 +1,65 @@
+"""What operator spans cost, beside PyTorch's own profiler."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.layer_tracing import SMALL_GPT2
+from benchmarks.rounds import Row, silent_link
+from spanbench.agents.base import ModelRequest
+from spanbench.conf.choices import TraceLevel
+from spanbench.conf.inputs import parse_input
+from spanbench.datasets.base import DatasetRequest
+from spanbench.datasets.synthetic import Synthetic
+from spanbench.harness.batching import Serving
+from spanbench.harness.system import build_pipeline, load_agent
+from spanbench.harness.tracing import TraceJob, Tracing
+from spanbench.models.artifact import Artifact
+from spanbench.models.factory import split_factory
+from spanbench.tracer.overhead import measure_overhead
+
+BUDGET_NS = 10_000_000_000
+
+
+def operator_tracing() -> list[Row]:
+    """Level library, small GPT-2 on 1 thread: predict time"""
+    import torch
+
+    file, function = split_factory(SMALL_GPT2)
+    inputs = (parse_input("input_ids:16:int64:512"),)
+    agent = load_agent(
+        "pytorch", ModelRequest(Artifact("factory", str(file), function, inputs), "cpu")
+    )
+    dataset = Synthetic(DatasetRequest(inputs=inputs))
+    pipeline = build_pipeline(agent, dataset, dataset.load, Serving())
+    batch = [np.stack(dataset.load(0))]
+    with tempfile.TemporaryDirectory() as folder:
+        job = TraceJob(TraceLevel.LIBRARY, str(Path(folder) / "unused"), 1, None)
+        tracing = Tracing(job)
+        over_untraced = tracing.set_up(
+            job, agent, pipeline, dataset.load(0), silent_link()
+        ).overhead
+
+    @contextmanager
+    def ours() -> Iterator[Callable[[], object]]:
+        with tracing.instrumented(agent, pipeline) as traced:
+            yield partial(traced.predict, batch)
+        tracing.discard_warm_up()
+
+    @contextmanager
+    def profiled(**more: bool) -> Iterator[Callable[[], object]]:
+        with torch.profiler.profile(record_shapes=True, **more):
+            yield partial(agent.predict, batch)
+
+    everything = partial(profiled, with_flops=True, profile_memory=True)
+    over = partial(measure_overhead, budget_ns=BUDGET_NS)
+    return [
+        Row("spanbench over untraced", "", over_untraced),
+        Row("torch.profiler with shapes, again (A/A)", "", over(partial(profiled), profiled)),
+        Row("with FLOPs and memory too, over shapes", "", over(everything, profiled)),
+        Row("spanbench over torch.profiler with shapes", "", over(ours, profiled), at_most=1.05),
+    ]

@@ -1,0 +1,67 @@
+"""Operator events from TensorFlow's `RunMetadata`.
+
+Its XPlane profiler stops reporting cheap operators once they are warm. This reports every node.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from time import time_ns
+from typing import Any
+
+import numpy as np
+
+from spanbench.agents.base import Predict
+from spanbench.datasets.base import Array
+from spanbench.models.tensorflow_import import tf
+from spanbench.tracer.operators import Capture, Operator, scopes_of, shapes_text
+
+_NOT_WORK = ("Const", "NoOp", "_Arg", "_Retval")
+_TYPE = re.compile(r" = (\w+)\(")
+
+
+class RunMetadataProfiler:
+    def __init__(self, traced_call: Callable[..., Any], layers: Container[str] | None) -> None:
+        self._call, self._layers = traced_call, layers
+        self._calls: list[tuple[int, int, Any]] = []
+
+    @contextmanager
+    def capture(self) -> Iterator[Predict]:
+        self._calls = []
+        yield self._predict
+
+    def results(self) -> Capture:
+        operators = []
+        for thread, call_ns, buffer in self._calls:
+            for device in tf.compat.v1.RunMetadata.FromString(buffer).step_stats.dev_stats:
+                for node in device.node_stats:
+                    kind = found[1] if (found := _TYPE.search(node.timeline_label)) else "NoOp"
+                    if kind not in _NOT_WORK:
+                        operators.append(self._operator(node, kind, thread, call_ns))
+        return Capture(operators)
+
+    def _predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        call_ns, metadata = time_ns(), tf.compat.v1.RunMetadata()
+        outputs = self._call(*inputs, run_metadata=metadata)
+        # As bytes, which take a tenth of the memory.
+        self._calls.append((threading.get_native_id(), call_ns, metadata.SerializeToString()))
+        return [np.asarray(output) for output in outputs]
+
+    def _operator(self, node: Any, kind: str, thread: int, call_ns: int) -> Operator:
+        tensors = [output.tensor_description for output in node.output]
+        attributes = {
+            "op.type": kind,
+            "op.node": node.node_name,
+            "op.output_shapes": shapes_text([axis.size for axis in t.shape.dim] for t in tensors),
+            "op.allocated_bytes": sum(memory.total_bytes for memory in node.memory),
+        }
+        return Operator(
+            kind,
+            thread,
+            node.all_start_nanos + node.op_start_rel_nanos,
+            node.all_start_nanos + node.op_end_rel_nanos,
+            call_ns,
+            scopes_of(node.node_name.split("/")[:-1], self._layers),
+            tuple((key, value) for key, value in attributes.items() if value),
+        )

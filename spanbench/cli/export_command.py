@@ -1,0 +1,46 @@
+"""`spanbench export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from spanbench.cli import options as opt
+from spanbench.errors import InputError, RunError
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder with a trace.")],
+    to: Annotated[
+        str | None, typer.Option(metavar="URL", help="A collector. Default: the OTEL_* variables.")
+    ] = None,
+    protocol: opt.Protocol = None,
+    trace_format: Annotated[
+        str | None,
+        typer.Option("--format", metavar="NAME", help="Write a file: chrome or otlp-json."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The file to write.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every trace, however many.")] = False,
+    jaeger_ui: Annotated[
+        str | None, typer.Option(metavar="URL", help="Jaeger's UI, to print links to.")
+    ] = None,
+) -> None:
+    """Send a run's trace to Jaeger or any collector, or write it to a file."""
+    from spanbench.conf.choices import TraceFormat
+    from spanbench.store.run_folder import load
+    from spanbench.tracer.export.destination import resolve_destination
+    from spanbench.workflows.export import export_to_collector, export_to_file
+
+    if (trace_format or out) and (to or protocol):
+        raise InputError("give either --to for a collector, or --format and --out for a file")
+    if trace_format and out:
+        exported = export_to_file(load(run), TraceFormat.parse(trace_format), out, everything)
+    elif trace_format or out:
+        raise InputError("a file needs both --format (chrome or otlp-json) and --out FILE")
+    else:
+        destination = resolve_destination(to, protocol)
+        exported = export_to_collector(load(run), destination, everything, jaeger_ui)
+    for line in exported.lines():
+        print(line)
+    if problem := exported.problem():
+        raise RunError(problem)

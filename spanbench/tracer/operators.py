@@ -1,0 +1,60 @@
+"""A framework profiler's events in neutral terms: all that an agent has to produce."""
+
+import re
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spanbench.tracer.recording import BLOCK_PREFIX, Attributes
+from spanbench.tracer.regions import block_named_by
+
+MAX_OPERATORS = 300_000
+"""For one capture. Well below ONNX Runtime's cap of a million events, the lowest of them."""
+
+_NOT_A_LAYER = re.compile(
+    r".*[^\w.\-].*|(Stateful)?PartitionedCall(_\d+)?|Func|ConstantFolding|ArithmeticOptimizer|"
+)
+
+
+class Operator(NamedTuple):
+    """Times are Unix time."""
+
+    name: str
+    thread: int
+    """The native id of the thread that called `predict`."""
+    start_ns: int
+    end_ns: int
+    call_ns: int = 0
+    """Any moment within that call, for an operator of a graph.
+
+    0 for one that ran on `thread` itself, whose parent is whatever span is around it.
+    """
+    scopes: tuple[str, ...] = ()
+    """From `scopes_of`."""
+    attributes: Attributes = ()
+
+
+@dataclass(frozen=True)
+class Capture:
+    operators: list[Operator]
+    dropped: int = 0
+
+
+def scopes_of(names: Iterable[str], layers: Container[str] | None = None) -> tuple[str, ...]:
+    """The dotted path of each layer around an operator, outermost first, with blocks among them.
+
+    `names` are its nested scopes, each a whole path or only the part below the one before.
+    With `layers`, all other scopes are the framework's own and are left out.
+    """
+    scopes, path = [], ""
+    for name in names:
+        if block := block_named_by(name):
+            scopes.append(BLOCK_PREFIX + block)
+        elif not _NOT_A_LAYER.fullmatch(name) and (layers is None or name in layers):
+            path = name if name.startswith(f"{path}.") or not path else f"{path}.{name}"
+            scopes.append(path)
+    return tuple(scopes)
+
+
+def shapes_text(shapes: Iterable[Iterable[int]]) -> str:
+    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
