@@ -22,16 +22,7 @@ def single_stream() -> list[Row]:
         "3x224x224": _ours("SingleStream", inputs="x:3x224x224:float32"),
         "64 floats, with an arg-max": _ours("SingleStream", dataset="digits"),
     }
-    rounds = Rounds({BARE: _bare("SingleStream"), CONTROL: _bare("SingleStream")} | ours, ROUNDS)
-    return [
-        Row(
-            name,
-            f"{rounds.median(name) / 1000:.2f} µs",
-            None if name == BARE else rounds.ratio(name, BARE),
-            at_most=3 if name in ours else None,
-        )
-        for name in rounds.readings
-    ]
+    return _beside_bare("SingleStream", ours, lambda ns: f"{ns / 1000:.2f} µs", at_most=3)
 
 
 def offline() -> list[Row]:
@@ -40,13 +31,22 @@ def offline() -> list[Row]:
         "64 floats": _ours("Offline", inputs="x:64:float32", max_batch_size=32),
         "64 floats, with an arg-max": _ours("Offline", dataset="digits", max_batch_size=32),
     }
-    rounds = Rounds({BARE: _bare("Offline"), CONTROL: _bare("Offline")} | ours, ROUNDS)
+    return _beside_bare("Offline", ours, lambda rate: f"{rate:,.0f} /s", at_least=0.8)
+
+
+def _beside_bare(
+    scenario: str,
+    ours: dict[str, Callable[[], float]],
+    show: Callable[[float], str],
+    **target: float,
+) -> list[Row]:
+    rounds = Rounds({BARE: _bare(scenario), CONTROL: _bare(scenario)} | ours, ROUNDS)
     return [
         Row(
             name,
-            f"{rounds.median(name):,.0f} /s",
+            show(rounds.median(name)),
             None if name == BARE else rounds.ratio(name, BARE),
-            at_least=0.8 if name in ours else None,
+            **(target if name in ours else {}),
         )
         for name in rounds.readings
     ]

@@ -105,3 +105,13 @@ def tensorflow_with_a_block():
     import tensorflow as tf
 
     return _with_a_block(tf.sin, tf.cos)
+
+
+def tf_named_outputs():
+    return lambda x: {"scores": x + 1, "features": x}
+
+
+def keras_mixed_precision():
+    import keras
+
+    return keras.Sequential([keras.Input((64,)), keras.layers.Dense(3, dtype="mixed_bfloat16")])

@@ -88,3 +88,9 @@ def saved_outputs(folder):
 
 def compiling_factory(name):
     return f"{ROOT / 'tests/compiling_factories.py'}:{name}"
+
+
+def shortest_run():
+    """A user.conf for tests that need only the trace."""
+    Path("user.conf").write_text("min_query_count = 1\nmin_duration = 0")
+    return "user.conf"

@@ -38,3 +38,11 @@ def answers_on_the_cpu():
 
 def convolutional():
     return nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.Flatten())
+
+
+def under_autocast():
+    return torch.autocast("cpu", torch.bfloat16)(nested().eval().forward)
+
+
+def quantised():
+    return torch.ao.quantization.quantize_dynamic(nested(), {nn.Linear})

@@ -110,3 +110,9 @@ class Compiles(Protocol):
 
     def compilations(self) -> int:
         """How many there have been so far."""
+
+
+@runtime_checkable
+class ObservesDtype(Protocol):
+    def observed_dtype(self, inputs: Sequence[Array]) -> str | None:
+        """The type that a real call computes in, which overrules `dtype`. Never timed."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spanbench.agents.affinity import confine_to_cores
-from spanbench.agents.base import ModelRequest
+from spanbench.agents.base import LevelUnavailableError, ModelRequest
 from spanbench.agents.devices import (
     choose_device,
     device_name,
@@ -77,6 +77,8 @@ class JaxAgent:
         return self._run(self._jitted, inputs)
 
     def operator_profiler(self, scratch: Path) -> XlaProfiler:
+        if self.device != "cpu":
+            raise LevelUnavailableError("on a GPU, XLA reports command buffers and not operators")
         return XlaProfiler(self._function, self._parameters, self._run, scratch)
 
     def _run(self, program: Callable[..., Any], inputs: Sequence[Array]) -> Sequence[Array]:

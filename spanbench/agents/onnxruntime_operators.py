@@ -32,15 +32,17 @@ class OnnxRuntimeProfiler:
         self._open_session, self._run = open_session, run
         self._model_path, self._scratch = model_path, scratch
         self._session: Any = None
-        self._layers: OnnxLayers | None = None
         self._calls_ns: dict[int, list[tuple[int, int]]] = {}
 
     @contextmanager
     def capture(self) -> Iterator[Predict]:
         if self._session is None:
-            settings = {"enable_profiling": True, "profile_file_prefix": str(self._scratch / "ort")}
-            if self._layers is None:
-                settings["optimized_model_filepath"] = str(self._scratch / "optimized.onnx")
+            settings = {
+                "enable_profiling": True,
+                "profile_file_prefix": str(self._scratch / "ort"),
+                # The nodes that optimising adds are numbered differently in each session.
+                "optimized_model_filepath": str(self._scratch / "optimized.onnx"),
+            }
             self._session, self._calls_ns = self._open_session(settings), {}
         yield self._predict
 
@@ -50,8 +52,7 @@ class OnnxRuntimeProfiler:
         self._session = None
         events = json.loads(path.read_bytes())
         path.unlink()
-        if self._layers is None:
-            self._layers = OnnxLayers(self._model_path, str(self._scratch / "optimized.onnx"))
+        layers = OnnxLayers(self._model_path, str(self._scratch / "optimized.onnx"))
         runs: dict[int, list[dict[str, Any]]] = {}
         for event in events:
             if event["name"] == "model_run":
@@ -79,7 +80,7 @@ class OnnxRuntimeProfiler:
                         start_ns,
                         start_ns + event["dur"] * 1000,
                         call_ns,
-                        self._layers.scopes(node),
+                        layers.scopes(node),
                         _attributes(node, event["args"]),
                     )
                 )

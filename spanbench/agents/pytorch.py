@@ -18,6 +18,7 @@ from spanbench.agents.devices import (
 from spanbench.agents.options import one_of, switch
 from spanbench.agents.pytorch_layers import traced_layers
 from spanbench.agents.pytorch_operators import KinetoProfiler, recording_record_functions
+from spanbench.agents.pytorch_precision import product_dtype
 from spanbench.conf.choices import Dtype
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
@@ -88,6 +89,10 @@ class PyTorchAgent:
                 # Copying the outputs waits only for the current stream.
                 self._accelerator.synchronize(self._device)
             return [_to_host(tensor) for tensor in tensors]
+
+    def observed_dtype(self, inputs: Sequence[Array]) -> str | None:
+        # Watching a compiled model would run it eagerly, or compile it again.
+        return None if self.compiles_per_shape else product_dtype(lambda: self.predict(inputs))
 
     def compilations(self) -> int:
         """Including those of parts that the model compiles itself."""

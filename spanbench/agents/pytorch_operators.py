@@ -1,5 +1,6 @@
 """Operator events from PyTorch's Kineto profiler, and `record_function` regions."""
 
+import re
 import threading
 from bisect import bisect_right
 from collections import Counter
@@ -21,6 +22,8 @@ from spanbench.tracer.tree import nest
 
 _CLOCK_MARK = "spanbench.clock"
 _MEMORY = "[memory]"
+# The second form is a call of the CUDA runtime or driver.
+_NOT_AN_OPERATOR = re.compile(r"profiler::|cu(da)?[A-Z]")
 
 _BatchShape = tuple[tuple[int, ...], ...]
 _Occurrence = tuple[str, str, int]
@@ -165,7 +168,7 @@ def _events(profile: Any) -> list[_Event]:
             )
             for event in profile.kineto_results.events()
             # A `record_function` is recorded at every level, so Kineto's would be a second copy.
-            if not event.is_user_annotation() and not event.name().startswith("profiler::")
+            if not event.is_user_annotation() and not _NOT_AN_OPERATOR.match(event.name())
         ]
     return sorted(events, key=lambda event: (event.start_ns, -event.end_ns))
 

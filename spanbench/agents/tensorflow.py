@@ -46,7 +46,12 @@ class TensorFlowAgent:
             model, storage_dtype(request.dtype), listed(request.options, "outputs")
         )
         self._layers = graph.layers
-        stored = graph.weights_dtype() or model.input_dtype
+        self.notes = []
+        if len(names := graph.output_names) > 1:
+            self.notes.append(
+                f"the answer is the first of {', '.join(names)}; --option outputs chooses"
+            )
+        stored = graph.computed_dtype() or model.input_dtype
         self.dtype = request.dtype if stored == storage_dtype(request.dtype) else stored
         with tf.Graph().as_default(), tf.device("/CPU:0" if kind == "cpu" else f"/GPU:{number}"):
             self._feeds, self._fetches = _import(graph, model, self.compiles_per_shape)

@@ -1,10 +1,13 @@
 """Trying the model out before anything is timed."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from spanbench.agents.base import Agent, ObservesDtype
+from spanbench.agents.devices import storage_dtype
 from spanbench.conf.inputs import format_shape
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, RunError, SpanbenchError
@@ -38,6 +41,25 @@ def check_first_calls(pipeline: Pipeline, link: Link) -> Serving:
     if any(output.dtype.kind == "f" and np.isnan(output).any() for output in outputs):
         link.note("the model's output for the first sample holds NaN; check its inputs and --dtype")
     return serving
+
+
+def computed_dtype(agent: Agent, pipeline: Pipeline, asked: str | None, link: Link) -> str | None:
+    """What the result will say. A type that would only be a label is refused."""
+    if not isinstance(agent, ObservesDtype):
+        return agent.dtype
+    pipeline.pool.load([0])
+    observed = None
+    # The model has answered already, so a failure here is the watching's, and costs only the check.
+    with link.model_call(), suppress(Exception):
+        observed = agent.observed_dtype(pipeline.pool.gather([0] * pipeline.serving.size_run(1)))
+    if observed in (None, storage_dtype(agent.dtype)):
+        return agent.dtype
+    if asked:
+        raise InputError(
+            f"--dtype {asked}: the model multiplies in {observed} all the same; "
+            "drop --dtype, or convert the model"
+        )
+    return observed
 
 
 def save_outputs(pipeline: Pipeline, sample_count: int, path: Path, link: Link) -> None:

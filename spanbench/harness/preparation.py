@@ -25,7 +25,7 @@ from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
 from spanbench.harness.batching import Serving, bucket_sizes
 from spanbench.harness.calibration import Calibration, Calibrator, ServerLoad
-from spanbench.harness.first_calls import check_first_calls, save_outputs
+from spanbench.harness.first_calls import check_first_calls, computed_dtype, save_outputs
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.pool import Sample
 from spanbench.harness.system import (
@@ -137,6 +137,7 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
     load_sample(0)
     sample_load_s = perf_counter() - start_s
     pipeline = build_pipeline(agent, dataset, load_sample, serving)
+    dtype = computed_dtype(agent, pipeline, job.dtype, link)
     save_outputs(pipeline, min(needed, loaded_count), Path(job.outputs_path), link)
 
     link.begin(Phase("calibrating"))
@@ -144,7 +145,7 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
     return Prepared(
         # The device is now the one found, so that no later pass can land on another.
         SystemSpec(backend, replace(request, device=agent.device), job.dataset, data, serving),
-        agent.dtype,
+        dtype,
         getattr(agent, "gpu_name", None),
         _versions(get_backend(backend).requires),
         len(dataset),

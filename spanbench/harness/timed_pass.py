@@ -13,7 +13,6 @@ import numpy as np
 
 from spanbench.agents.base import Agent, Compiles
 from spanbench.conf.choices import Scenario
-from spanbench.harness.batching import Serving
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.loadgen import WARM_UP_NS, Hooks, LoadGenTest, run_test
 from spanbench.harness.pool import SamplePool
@@ -102,7 +101,7 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
             traced = tracing.set_up(job.trace, agent, pipeline, load_sample(0), link)
             if job.trace.scored_batches is None:
                 # The machine is warm by now, and more calls would only fill a profiler.
-                test, hooks.warm_up_ns = _fitted(test, traced, system.serving, link), 0
+                test, hooks.warm_up_ns = _fitted(test, traced, system, link), 0
                 traced = replace(traced, server_qps=test.settings.get("server_target_qps"))
             pipeline = instruments.enter_context(tracing.instrumented(agent, pipeline))
         timings = run_test(test, pipeline, link, hooks)
@@ -120,19 +119,19 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
     )
 
 
-def _fitted(test: LoadGenTest, traced: Traced, serving: Serving, link: Link) -> LoadGenTest:
+def _fitted(test: LoadGenTest, traced: Traced, system: SystemSpec, link: Link) -> LoadGenTest:
     """The traced pass, no longer than its profiler can hold, at the scored pass's utilisation."""
     settings = dict(test.settings)
     if test.scenario is Scenario.SERVER:
         settings["server_target_qps"] /= max(1, traced.overhead.ratio)
     if traced.max_batches:
+        axes = [axis for spec in system.model.model.inputs for axis in spec.shape]
+        # Samples of unequal shape may each end up alone.
+        per_batch = system.serving.max_batch_size if all(isinstance(a, int) for a in axes) else 1
         if test.scenario is Scenario.OFFLINE:
-            most = traced.max_batches * serving.max_batch_size
+            most = traced.max_batches * per_batch
         else:
-            most = max(
-                1,
-                traced.max_batches // math.ceil(test.samples_per_query() / serving.max_batch_size),
-            )
+            most = max(1, traced.max_batches // math.ceil(test.samples_per_query() / per_batch))
         if settings["min_query_count"] > most:
             settings["min_query_count"] = most
             link.note(f"the traced pass is cut to {most:,} queries, which fill the profiler")

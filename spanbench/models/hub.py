@@ -25,7 +25,8 @@ def download_transformers_model(repository: str, revision: str | None, trust_cod
     config = download(repository, CONFIG_FILE, revision)
     # The folder is named for its commit, which keeps all the files to one.
     commit = config.parent.name
-    _download_if_present(repository, PROCESSOR_FILE, commit)
+    if b'"vocab_size"' not in config.read_bytes():
+        _download_if_present(repository, PROCESSOR_FILE, commit)
     if trust_code and b'"auto_map"' in config.read_bytes():
         from huggingface_hub import snapshot_download
 
@@ -49,15 +50,16 @@ def _download_if_present(repository: str, file: str, revision: str | None) -> Pa
     """What the cache knows, of a file or of its absence, is used without asking the hub."""
     require(["huggingface_hub"], extra="hub", needed_by=repository)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
         if (cached := try_to_load_from_cache(repository, file, revision=revision)) is not None:
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(repository, file, revision=revision))
-    except RemoteEntryNotFoundError:
-        return None
     except Exception as error:
+        # Behind a mirror, the 404 comes wrapped in another error.
+        replies = [getattr(each, "response", None) for each in (error, error.__cause__)]
+        if any(reply is not None and reply.status_code == 404 for reply in replies):
+            return None
         raise InputError(
             f"cannot download {file} from {repository} ({one_line(error, limit=200)}); "
             "check the name and the network, or copy a filled Hugging Face cache to this machine"

@@ -1,14 +1,13 @@
 """Any artefact that TensorFlow can run, as one graph whose weights are constants."""
 
-import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from spanbench.errors import InputError, SpanbenchError, one_line, unknown_name
 from spanbench.models.artifact import Artifact
-from spanbench.models.calling import bind_inputs
+from spanbench.models.calling import bind_inputs, find_tensors
 from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import call_factory, packages_of
 from spanbench.models.primitives.tensorflow import TensorFlowPrimitives
@@ -23,16 +22,19 @@ class FrozenGraph:
     outputs: list[str]
     layers: set[str] | None = None
     """Which scopes are layers, where that is known."""
+    output_names: tuple[str, ...] = ()
+    """Where the model names them."""
 
-    def weights_dtype(self) -> str | None:
-        """The type of most of the floating-point constants."""
+    def computed_dtype(self) -> str | None:
+        """The type of most of its products, which under mixed precision is not its weights'."""
         graph = self.definition
-        elements: Counter[str] = Counter()
-        for node in [*graph.node, *(n for each in graph.library.function for n in each.node_def)]:
-            if node.op == "Const" and (dtype := tf.as_dtype(node.attr["dtype"].type)).is_floating:
-                axes = node.attr["value"].tensor.tensor_shape.dim
-                elements[dtype.name] += math.prod(axis.size for axis in axes)
-        return elements.most_common(1)[0][0] if elements else None
+        nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+        types = Counter(
+            tf.as_dtype(node.attr["T"].type)
+            for node in nodes
+            if "T" in node.attr and any(part in node.op for part in ("Conv", "MatMul", "Einsum"))
+        )
+        return next((dtype.name for dtype, _ in types.most_common() if dtype.is_floating), None)
 
 
 def input_specs(artifact: Artifact) -> list[Any]:
@@ -46,11 +48,9 @@ def input_specs(artifact: Artifact) -> list[Any]:
 
 
 def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> FrozenGraph:
-    """`dtype` applies to definitions. `outputs` chooses among a frozen file's nodes."""
+    """`dtype` applies to definitions. `outputs` chooses among named outputs, or nodes."""
     if artifact.format == "graphdef":
         return _stored_graph(artifact, outputs)
-    if outputs:
-        raise InputError("--option outputs is for frozen .pb files; remove it")
     table = None
     if artifact.format == "definition":
         table = TensorFlowPrimitives(artifact.path, dtype or "float32")
@@ -58,8 +58,19 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
     else:
         call = _python_call(artifact)
 
-    def flat(*inputs: Any) -> list[Any]:
-        return [each for each in tf.nest.flatten(call(*inputs)) if tf.is_tensor(each)]
+    names: list[str] = []
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def chosen(result: Any) -> list[Any]:
+        known = list(result) if isinstance(result, Mapping) else []
+        for name in set(outputs) - set(known):
+            raise InputError(f"--option outputs: {unknown_name('named output', name, known)}")
+        names[:] = outputs or known
+        # Not `tf.nest.flatten`, which would sort the keys, and so change which output is scored.
+        return find_tensors([result[name] for name in names] or result, tf.Tensor)
+
+    def flat(*inputs: Any) -> Any:
+        return chosen(call(*inputs))
 
     try:
         traced = tf.function(flat, autograph=artifact.format == "factory")
@@ -80,6 +91,7 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
         [tensor.name for tensor in function.inputs],
         [tensor.name for tensor in function.outputs],
         table.paths if table else None,
+        tuple(names),
     )
 
 
@@ -91,10 +103,12 @@ def _stored_graph(artifact: Artifact, outputs: list[str]) -> FrozenGraph:
             raise InputError(
                 f"--option outputs: {unknown_name('node', name, files.final_nodes(graph))}"
             )
+    outputs = outputs or files.final_nodes(graph)
     return FrozenGraph(
         graph,
         [f"{spec.name}:0" for spec in artifact.inputs],
-        [name if ":" in name else f"{name}:0" for name in outputs or files.final_nodes(graph)],
+        [name if ":" in name else f"{name}:0" for name in outputs],
+        output_names=tuple(outputs),
     )
 
 

@@ -43,7 +43,7 @@ class Capture:
 def scopes_of(names: Iterable[str], layers: Container[str] | None = None) -> tuple[str, ...]:
     """The dotted path of each layer around an operator, outermost first, with blocks among them.
 
-    `names` are its nested scopes, each a whole path or only the part below the one before.
+    `names` are its nested scopes, each of which may repeat the end of the one before.
     With `layers`, all other scopes are the framework's own and are left out.
     """
     scopes, path = [], ""
@@ -51,9 +51,17 @@ def scopes_of(names: Iterable[str], layers: Container[str] | None = None) -> tup
         if block := block_named_by(name):
             scopes.append(BLOCK_PREFIX + block)
         elif not _NOT_A_LAYER.fullmatch(name) and (layers is None or name in layers):
-            path = name if name.startswith(f"{path}.") or not path else f"{path}.{name}"
+            path = _extended(path, name)
             scopes.append(path)
     return tuple(scopes)
+
+
+def _extended(path: str, name: str) -> str:
+    parts = path.split(".") if path else []
+    for start in range(len(parts)):
+        if name.startswith(".".join(parts[start:]) + "."):
+            return ".".join([*parts[:start], name])
+    return ".".join([*parts, name])
 
 
 def shapes_text(shapes: Iterable[Iterable[int]]) -> str:

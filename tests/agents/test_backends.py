@@ -212,3 +212,24 @@ def test_a_framework_imported_inside_the_factory_is_seeded_too():
     expected = torch.rand(4, generator=torch.Generator().manual_seed(0))
     assert np.array_equal(saved_outputs(run.folder)["sample0_output0"][0], expected)
     assert any("use --backend pytorch" in note for note in run.notes)
+
+
+def test_pytorch_reports_the_type_that_it_multiplies_in():
+    settings = {"backend": "pytorch", "dataset": "digits", "duration": 0.1}
+    assert spanbench.run(torch_factory("quantised"), **settings).config["dtype"].value == "int8"
+    with pytest.raises(InputError, match="multiplies in bfloat16"):
+        spanbench.run(torch_factory("under_autocast"), dtype="float32", **settings)
+
+
+def test_keras_mixed_precision_is_not_called_float32():
+    artifact = from_factory(compiling_factory("keras_mixed_precision"))
+    assert load_in_process("tensorflow", artifact).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(("options", "first"), [({}, 1), ({"outputs": "features"}, 0)])
+def test_tensorflow_answers_with_the_first_named_output_or_the_one_chosen(options, first):
+    artifact = from_factory(compiling_factory("tf_named_outputs"))
+    outputs = load_in_process("tensorflow", artifact, options=options).predict(
+        [np.zeros((1, 64), "f4")]
+    )
+    assert outputs[0][0, 0] == first

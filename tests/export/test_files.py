@@ -8,7 +8,9 @@ import pytest
 from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+import spanbench
 from spanbench.tracer.export.selection import select_traces
+from tests.support import factory, shortest_run
 
 
 def test_the_chrome_file_has_every_span_and_each_track_nests(cli, traced):
@@ -72,3 +74,11 @@ def test_bad_usage_gets_one_line(cli, traced, flags, message):
     done = cli("export", traced.folder, *flags)
     assert done.status == 2
     assert message in done.error
+
+
+def test_the_median_is_of_whole_queries_when_each_spans_several_batches():
+    run = spanbench.run(
+        factory("sleeps_5_ms"), inputs="x:4:float32", max_batch_size=2, trace_level="model",
+        trace_queries=3, scenario="MultiStream", user_conf=shortest_run(),
+    )  # fmt: skip
+    assert select_traces(run.spans()).landmarks[0].duration_ns >= 4 * 5e6

@@ -175,3 +175,15 @@ def test_a_keras_models_several_inputs_and_outputs_keep_their_places(tmp_path, n
         [values[s.name] for s in artifact.inputs]
     )
     assert [output.tolist() for output in outputs] == [[[6, 3]], [[14, 10]]]
+
+
+@pytest.mark.parametrize("layer", ["Dropout", "BatchNorm1d"])
+def test_a_program_exported_in_training_mode_is_refused(layer):
+    import torch
+
+    module = torch.nn.Dropout() if layer == "Dropout" else torch.nn.BatchNorm1d(4)
+    for name, training in (("train.pt2", True), ("eval.pt2", False)):
+        torch.export.save(torch.export.export(module.train(training), (torch.ones(2, 4),)), name)
+    assert read("eval.pt2", trust_code=True).batch_size == 2
+    with pytest.raises(InputError, match="exported in training mode"):
+        read("train.pt2", trust_code=True)

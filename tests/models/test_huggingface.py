@@ -13,6 +13,7 @@ from spanbench.datasets.imagenet import ImageNet
 from spanbench.datasets.synthetic import Synthetic
 from spanbench.errors import InputError
 from spanbench.models.fetch import fetch
+from tests.export.receivers import free_ports
 from tests.support import load_in_process, saved_outputs
 
 pytestmark = pytest.mark.slow
@@ -96,8 +97,16 @@ def test_a_hub_model_scores_as_the_built_in_one_does_and_then_needs_no_network(
         return saved_outputs(run.folder)["sample1_output0"]
 
     fetch(Source(hub="microsoft/resnet-50"), trust_code=False)
-    # Nothing listens on the discard port.
-    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:9")
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_ports(1)[0]}")
     np.testing.assert_allclose(
         logits("hf:microsoft/resnet-50"), logits("resnet50", backend="onnxruntime"), atol=1e-4
     )
+
+
+def test_a_text_model_comes_from_the_hub_and_a_file_that_it_lacks_is_named():
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    assert (
+        str(fetch(Source(hub=name), trust_code=False).inputs[0]) == "input_ids:length:int64:28996"
+    )
+    with pytest.raises(InputError, match=r"has no absent\.onnx"):
+        fetch(Source(hub=name, file="absent.onnx"), trust_code=False)

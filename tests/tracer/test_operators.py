@@ -7,7 +7,14 @@ from spanbench.agents.base import LevelUnavailableError
 from spanbench.conf.manifest import Source
 from spanbench.models.fetch import fetch
 from tests.span_tree import Tree
-from tests.support import BACKENDS, brief, compiling_factory, load_in_process, torch_factory
+from tests.support import (
+    BACKENDS,
+    brief,
+    compiling_factory,
+    load_in_process,
+    shortest_run,
+    torch_factory,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -54,10 +61,9 @@ def test_with_two_workers_under_server_load_each_batch_has_exactly_its_own_opera
         *(pytest.param(b, marks=pytest.mark.full) for b in BACKENDS if b != "onnxruntime"),
     ],
 )
-def test_resnet50s_operator_time_is_attributed_to_its_sixteen_blocks(tmp_path, backend):
-    (tmp_path / "user.conf").write_text("min_query_count = 1\nmin_duration = 0")
+def test_resnet50s_operator_time_is_attributed_to_its_sixteen_blocks(backend):
     run = spanbench.run(
-        "resnet50", backend=backend, count=2, threads=1, user_conf="user.conf",
+        "resnet50", backend=backend, count=2, threads=1, user_conf=shortest_run(),
         trace_level="library", trace_queries=2,
     )  # fmt: skip
     tree = Tree(run, SLACK_NS)

@@ -129,6 +129,7 @@ def test_a_graphs_operators_land_under_their_own_call_and_layers(threads, random
     [
         (["net", "net.conv"], ("net", "net.conv")),
         (["", "layer1", "layer1.0", "conv1"], ("layer1", "layer1.0", "layer1.0.conv1")),
+        (["a.0", "down", "down.0"], ("a.0", "a.0.down", "a.0.down.0")),
         (["jit(f)", "a", "jit(relu)", "ij,jk->ik"], ("a",)),
         (["StatefulPartitionedCall", "net", "dense"], ("net", "net.dense")),
     ],

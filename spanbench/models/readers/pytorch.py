@@ -54,6 +54,11 @@ def load_module(artifact: Artifact) -> torch.nn.Module:
 
 def read_exported(unread: Artifact) -> Artifact:
     program = _load_program(unread)
+    if training := next(filter(_is_training, program.graph.nodes), None):
+        raise InputError(
+            f"{unread.path} was exported in training mode (see its {training.name}); "
+            "call eval() on the model and export it again"
+        )
     examples = {
         node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
     }
@@ -71,6 +76,16 @@ def read_exported(unread: Artifact) -> Artifact:
     largest = min(largest_batches, default=math.inf)
     artifact = with_signature(unread, found, commonest_dtype(program.state_dict.values()))
     return replace(artifact, max_batch_size=int(largest) if largest < 2**31 else None)
+
+
+def _is_training(node: torch.fx.Node) -> bool:
+    if (schema := getattr(node.target, "_schema", None)) is None:
+        return False
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
+    if "dropout" in schema.name:
+        return bool(given.get("train") and given.get("p"))
+    # With no running statistics, a batch norm uses the batch's in either mode.
+    return "batch_norm" in schema.name and bool(given.get("training") and given.get("running_mean"))
 
 
 def load_exported(artifact: Artifact, device: torch.device) -> torch.nn.Module:

@@ -37,7 +37,8 @@ def read_saved_model(unread: Artifact) -> Artifact:
 
 def load_saved_model(artifact: Artifact) -> Callable[..., Any]:
     function, specs = _serving_function(artifact)
-    return lambda *inputs: function(**dict(zip(specs, inputs, strict=True)))
+    # A signature's outputs have no order of their own.
+    return lambda *inputs: dict(sorted(function(**dict(zip(specs, inputs, strict=True))).items()))
 
 
 def read_keras(unread: Artifact) -> Artifact:

@@ -32,12 +32,15 @@ class Selection:
 
 def select_traces(table: pa.Table, span_cap: int | None = DEFAULT_SPAN_CAP) -> Selection:
     """Whole batches with all their queries. Over the cap, half are the slowest, half at random."""
-    batch_trace, queries = {}, []
+    batch_trace, parts = {}, []
     for query in table.filter(pc.equal(table["kind"], "query")).to_pylist():
-        trace_id = json.loads(query["attributes"]).get("batch.trace_id", query["trace_id"])
-        batch_trace[query["trace_id"]] = trace_id
-        queries.append((query["end_ns"] - query["start_ns"], trace_id))
-    queries.sort(reverse=True)
+        attributes = json.loads(query["attributes"])
+        trace_id = batch_trace[query["trace_id"]] = attributes.get(
+            "batch.trace_id", query["trace_id"]
+        )
+        parts.append((query["end_ns"] - query["start_ns"], trace_id, attributes["query.number"]))
+    # A query that spans several batches ends with the last of them.
+    queries = sorted({part[2]: part for part in sorted(parts)}.values(), reverse=True)
     landmarks = [
         Landmark(label, queries[place][1], queries[place][0])
         for label, place in (("median", len(queries) // 2), ("slowest", 0))
@@ -53,7 +56,7 @@ def select_traces(table: pa.Table, span_cap: int | None = DEFAULT_SPAN_CAP) -> S
         sizes[group] = sizes.get(group, 0) + count["counts"]
     chosen = {landmark.trace_id for landmark in landmarks}
     used = sum(sizes[group] for group in chosen)
-    slowest_first = [group for _, group in queries]
+    slowest_first = [group for _, group, _ in queries]
     shuffled = random.Random(0).sample(list(sizes), len(sizes))
     for groups, budget in ((slowest_first, span_cap // 2), (shuffled, span_cap)):
         for group in groups:
