@@ -85,12 +85,20 @@ def test_a_failed_query_is_never_scored_and_the_finished_pass_is_kept(cli, calls
 )
 def test_stopping_the_command_leaves_a_readable_folder_and_no_process(calls, stop, status):
     command = subprocess.Popen(
-        [COMMAND, "run", factory("hangs"), *DIGITS, "--duration", "1"],
+        # A test runner started in the background would pass on an ignored SIGINT.
+        [
+            "env",
+            "--default-signal=INT",
+            COMMAND,
+            "run",
+            factory("hangs"),
+            *DIGITS,
+            "--duration",
+            "1",
+        ],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        # A test runner started in the background would pass on an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     log = Path(os.environ["SPY_LOG"])
     wait_until(lambda: log.exists() and "faulted" in log.read_text())

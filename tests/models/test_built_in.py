@@ -51,7 +51,9 @@ def test_resnet50_scores_the_reference_175_of_201(imagenet_dir, backend, scenari
     labels = [
         int(line.split()[1]) for line in (imagenet_dir / "val_map.txt").read_text().splitlines()
     ]
-    good = sum(int(answer[0]) == labels[index] for index, answer in responses(run.folder))
+    # MultiStream logs some samples twice.
+    answers = dict(responses(run.folder))
+    good = sum(int(answer[0]) == labels[index] for index, answer in answers.items())
     assert abs(good - 175) <= 1
     assert (run.folder / "accuracy/accuracy.txt").read_text() == (
         f"accuracy={100 * good / 201:.3f}%, good={good}, total=201\n"
