@@ -28,8 +28,3 @@ def device_name(kind: str, number: int) -> str:
 def require_cuda_for_tf32(dtype: str | None, kind: str) -> None:
     if dtype == "tf32" and kind != "cuda":
         raise InputError("tf32 exists only on CUDA devices; use --dtype float32")
-
-
-def storage_dtype(dtype: str | None) -> str | None:
-    """TF32 is a way to multiply float32 values."""
-    return "float32" if dtype == "tf32" else dtype

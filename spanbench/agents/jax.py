@@ -12,14 +12,9 @@ import numpy as np
 
 from spanbench.agents.affinity import confine_to_cores
 from spanbench.agents.base import LevelUnavailableError, ModelRequest
-from spanbench.agents.devices import (
-    choose_device,
-    device_name,
-    require_cuda_for_tf32,
-    storage_dtype,
-)
+from spanbench.agents.devices import choose_device, device_name, require_cuda_for_tf32
 from spanbench.agents.jax_operators import XlaProfiler
-from spanbench.conf.choices import Dtype
+from spanbench.conf.choices import Dtype, storage_dtype
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact

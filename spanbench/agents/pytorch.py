@@ -9,17 +9,12 @@ from typing import Any
 import torch
 
 from spanbench.agents.base import LevelUnavailableError, ModelRequest
-from spanbench.agents.devices import (
-    choose_device,
-    device_name,
-    require_cuda_for_tf32,
-    storage_dtype,
-)
+from spanbench.agents.devices import choose_device, device_name, require_cuda_for_tf32
 from spanbench.agents.options import one_of, switch
 from spanbench.agents.pytorch_layers import traced_layers
 from spanbench.agents.pytorch_operators import KinetoProfiler, recording_record_functions
 from spanbench.agents.pytorch_precision import product_dtype
-from spanbench.conf.choices import Dtype
+from spanbench.conf.choices import Dtype, storage_dtype
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.calling import find_tensors

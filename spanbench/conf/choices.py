@@ -57,6 +57,11 @@ class Dtype(Choice):
         return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
+def storage_dtype(dtype: str | None) -> str | None:
+    """TF32 is a way to multiply float32 values."""
+    return "float32" if dtype == "tf32" else dtype
+
+
 class Protocol(Choice):
     OTLP_HTTP = "otlp-http"
     OTLP_GRPC = "otlp-grpc"

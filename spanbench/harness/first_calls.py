@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from spanbench.agents.base import Agent, ObservesDtype
-from spanbench.agents.devices import storage_dtype
+from spanbench.conf.choices import storage_dtype
 from spanbench.conf.inputs import format_shape
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, RunError, SpanbenchError

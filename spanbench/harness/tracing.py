@@ -169,9 +169,9 @@ class Tracing:
 
     def _profilers_levels(self, agent: Agent) -> list[TraceLevel]:
         """A graph has no layer events, so its layers come from its operators too."""
-        levels = [TraceLevel.LIBRARY] + [TraceLevel.FRAMEWORK] * (
-            not isinstance(agent, TracesLayers)
-        )
+        levels = [TraceLevel.LIBRARY]
+        if not isinstance(agent, TracesLayers):
+            levels.append(TraceLevel.FRAMEWORK)
         return [level for level in levels if self._level.includes(level)]
 
     def _open_profiler(self, agent: Agent, scratch: Path) -> None:

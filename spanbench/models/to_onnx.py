@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from spanbench.conf.choices import Dtype
+from spanbench.conf.choices import Dtype, storage_dtype
 from spanbench.conf.registry import require
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
@@ -19,7 +19,7 @@ def to_onnx(artifact: Artifact, dtype: str | None, sample: Sequence[Array]) -> A
     """`sample` is the largest that will run."""
     if dtype == Dtype.BFLOAT16:
         raise InputError("conversion to ONNX has no bfloat16; use --dtype float16 or float32")
-    dtype = Dtype.FLOAT32.value if dtype == Dtype.TF32 else dtype
+    dtype = storage_dtype(dtype)
     if artifact.format == "definition":
         require(["onnx"], extra="onnxruntime", needed_by="conversion to ONNX")
         return _from_definition(artifact, dtype or Dtype.FLOAT32.value)
