@@ -17,6 +17,7 @@ demo: $(VENV)/.demo
 
 install: $(VENV)/.dev
 	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh install
+	@tools/chromium.sh install
 
 jaeger:
 	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh

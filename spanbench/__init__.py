@@ -12,14 +12,28 @@ if TYPE_CHECKING:
     from spanbench.store.run_folder import Run, load
     from spanbench.tracer.regions import block
     from spanbench.workflows.api import run
+    from spanbench.workflows.compare import compare
+    from spanbench.workflows.profile import profile
 
-__all__ = ["InputError", "Run", "RunError", "SpanbenchError", "block", "load", "run"]
+__all__ = [
+    "InputError",
+    "Run",
+    "RunError",
+    "SpanbenchError",
+    "block",
+    "compare",
+    "load",
+    "profile",
+    "run",
+]
 
 # Imported on use: the timed child imports this package, and must stay light.
 _HOMES = {
     "Run": "spanbench.store.run_folder",
     "block": "spanbench.tracer.regions",
+    "compare": "spanbench.workflows.compare",
     "load": "spanbench.store.run_folder",
+    "profile": "spanbench.workflows.profile",
     "run": "spanbench.workflows.api",
 }
 

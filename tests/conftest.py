@@ -1,11 +1,10 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, Finished
+from tests.support import COMMAND, Finished, real_data
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -33,11 +32,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def imagenet_dir():
-    folder = Path(os.environ.get("SPANBENCH_TEST_DATA", "/nonexistent")) / "imagenet"
-    if not folder.is_dir():
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("SPANBENCH_TEST_DATA does not name a folder with the ImageNet samples")
-    return folder
+    return real_data("imagenet")
 
 
 @pytest.fixture

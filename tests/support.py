@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("spanbench"))
@@ -24,6 +25,15 @@ class Finished:
         (line,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
         assert self.err.endswith(line + "\n")
         return line
+
+
+def real_data(name):
+    """A folder of the labelled samples and recordings that the project may not ship."""
+    folder = Path(os.environ.get("SPANBENCH_TEST_DATA", "/nonexistent")) / name
+    if not folder.is_dir():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"SPANBENCH_TEST_DATA does not name a folder that holds {name}/")
+    return folder
 
 
 def factory(name):

@@ -1,6 +1,5 @@
 """Operator events from PyTorch's Kineto profiler, and `record_function` regions."""
 
-import re
 import threading
 from bisect import bisect_right
 from collections import Counter
@@ -14,35 +13,19 @@ import torch
 from torch.autograd.profiler import record_function
 
 from spanbench.agents.base import LevelUnavailableError, Predict, private_api
+from spanbench.agents.kineto_events import HostEvent, host_events, kineto_profile
+from spanbench.agents.pytorch_costs import BatchShape, OperatorCosts
 from spanbench.datasets.base import Array
-from spanbench.tracer.operators import Capture, Operator, shapes_text
+from spanbench.tracer.operators import Capture, Operator
 from spanbench.tracer.recorder import Recorder, wall_clock_offset_ns
 from spanbench.tracer.recording import Attributes
-from spanbench.tracer.tree import nest
 
 _CLOCK_MARK = "spanbench.clock"
-_MEMORY = "[memory]"
-# The second form is a call of the CUDA runtime or driver.
-_NOT_AN_OPERATOR = re.compile(r"profiler::|cu(da)?[A-Z]")
-
-_BatchShape = tuple[tuple[int, ...], ...]
-_Occurrence = tuple[str, str, int]
-"""An operator's name and shapes, and which such operator of its call it is."""
 
 
 class _Call(NamedTuple):
-    shape: _BatchShape
+    shape: BatchShape
     marks_ns: list[int]
-
-
-class _Event(NamedTuple):
-    name: str
-    thread: int
-    start_ns: int
-    end_ns: int
-    shapes: str
-    flops: int
-    allocated_bytes: int
 
 
 class KinetoProfiler:
@@ -59,18 +42,17 @@ class KinetoProfiler:
         self._predict = predict
         self._profile: Any = None
         self._calls: dict[int, list[_Call]] = {}
-        self._examples: dict[_BatchShape, Sequence[Array]] = {}
-        self._costs: dict[_BatchShape, dict[_Occurrence, Attributes]] = {}
+        self._costs = OperatorCosts(predict)
 
     @contextmanager
     def capture(self) -> Iterator[Predict]:
         self._calls = {}
-        self._profile = _profile(experimental_config=self._config)
+        self._profile = kineto_profile(experimental_config=self._config)
         with self._profile:
             yield self._marked_predict
 
     def results(self) -> Capture:
-        events = _events(self._profile)
+        events = host_events(self._profile)
         to_our_clock = self._clock_map(events)
         events = [event for event in events if event.name != _CLOCK_MARK]
         starts_ns = to_our_clock([event.start_ns for event in events])
@@ -85,7 +67,7 @@ class KinetoProfiler:
             moment_ns = start_ns - wall_clock_offset_ns()
             if number := bisect_right(calls, moment_ns, key=lambda call: call.marks_ns[0]):
                 seen[place := (event.thread, number, event.name, event.shapes)] += 1
-                costs = self._costs_of(calls[number - 1].shape)
+                costs = self._costs.of(calls[number - 1].shape)
                 attributes += costs.get((event.name, event.shapes, seen[place]), ())
             operators.append(
                 Operator(event.name, event.thread, start_ns, end_ns, 0, (), attributes)
@@ -95,7 +77,7 @@ class KinetoProfiler:
     def _marked_predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
         call = _Call(tuple(array.shape for array in inputs), [])
         self._calls.setdefault(threading.get_native_id(), []).append(call)
-        self._examples.setdefault(call.shape, inputs)
+        self._costs.remember(call.shape, inputs)
         # Twice, because the first is slow from cold caches and so brackets its reading loosely.
         for _ in range(2):
             with self._mark(_CLOCK_MARK):
@@ -105,7 +87,7 @@ class KinetoProfiler:
             call.marks_ns.append(perf_counter_ns())
         return outputs
 
-    def _clock_map(self, events: Sequence[_Event]) -> Callable[[list[int]], list[int]]:
+    def _clock_map(self, events: Sequence[HostEvent]) -> Callable[[list[int]], list[int]]:
         """Kineto's clock drifts from ours by tens of µs, more than a small layer lasts.
 
         Each mark holds one reading of our clock, which pins the two together around every call.
@@ -134,60 +116,6 @@ class KinetoProfiler:
             return shifted
 
         return to_our_clock
-
-    def _costs_of(self, shape: _BatchShape) -> dict[_Occurrence, Attributes]:
-        """FLOPs and allocations, from one more call with a batch of this shape.
-
-        Counting FLOPs would slow the traced calls, and Kineto reports no allocation at all while
-        it records every thread.
-        """
-        if shape not in self._costs:
-            with _profile(with_flops=True, profile_memory=True) as profile:
-                self._predict(self._examples[shape])
-            self._costs[shape] = _costs(_events(profile))
-        return self._costs[shape]
-
-
-def _profile(**settings: Any) -> Any:
-    profiler: Any = torch.autograd.profiler.profile
-    return profiler(use_kineto=True, record_shapes=True, **settings)
-
-
-def _events(profile: Any) -> list[_Event]:
-    """In order of start, outer ones first. `profile.events()` takes 30 times as long."""
-    with private_api(f"PyTorch {torch.__version__}"):
-        events = [
-            _Event(
-                event.name(),
-                event.device_resource_id(),
-                event.start_ns(),
-                event.end_ns(),
-                shapes_text(filter(None, event.shapes())),
-                event.flops(),
-                event.nbytes(),
-            )
-            for event in profile.kineto_results.events()
-            # A `record_function` is recorded at every level, so Kineto's would be a second copy.
-            if not event.is_user_annotation() and not _NOT_AN_OPERATOR.match(event.name())
-        ]
-    return sorted(events, key=lambda event: (event.start_ns, -event.end_ns))
-
-
-def _costs(events: Sequence[_Event]) -> dict[_Occurrence, Attributes]:
-    """An allocation counts for the innermost operator that was running."""
-    places = np.array([event[1:4] for event in events], dtype=np.int64).reshape(-1, 3)
-    allocated: Counter[int] = Counter()
-    for event, operator in zip(events, nest(*places.T).tolist(), strict=True):
-        if event.name == _MEMORY and event.allocated_bytes > 0:
-            allocated[operator] += event.allocated_bytes
-    seen: Counter[tuple[str, str]] = Counter()
-    costs: dict[_Occurrence, Attributes] = {}
-    for number, event in enumerate(events):
-        seen[event.name, event.shapes] += 1
-        found = (("op.flops", event.flops), ("op.allocated_bytes", allocated[number]))
-        occurrence = (event.name, event.shapes, seen[event.name, event.shapes])
-        costs[occurrence] = tuple(pair for pair in found if pair[1])
-    return costs
 
 
 @contextmanager

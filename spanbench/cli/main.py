@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from spanbench.cli import export_command, list_command, run_command
+from spanbench.cli import (
+    compare_command,
+    doctor_command,
+    export_command,
+    import_command,
+    list_command,
+    profile_command,
+    report_command,
+    run_command,
+    score_command,
+    show_command,
+    sweep_command,
+)
 from spanbench.cli.exit_status import ExitStatus, report_error
 from spanbench.errors import SpanbenchError
 
@@ -18,7 +30,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run_command.run)
+app.command("compare")(compare_command.compare)
+app.command("sweep")(sweep_command.sweep)
+app.command("profile")(profile_command.profile)
+app.command("show")(show_command.show)
+app.command("report")(report_command.report)
+app.command("score")(score_command.score)
 app.command("export")(export_command.export)
+app.command("import")(import_command.import_trace)
+app.command("doctor")(doctor_command.doctor)
 app.command("list")(list_command.list_available)
 
 

@@ -2,58 +2,32 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from spanbench.cli import options as opt
 from spanbench.cli.exit_status import ExitStatus, report_error
+from spanbench.cli.run_options import with_run_options
 from spanbench.errors import InputError, SpanbenchError
 
 
+@with_run_options()
 def run(
     model: opt.Model,
-    backend: opt.Backend = None,
-    device: opt.Device = None,
-    dtype: opt.Dtype = None,
-    threads: opt.Threads = None,
-    inputs: opt.Inputs = None,
-    options: opt.Options = None,
-    trust_code: opt.TrustCode = False,
-    dataset: opt.Dataset = None,
-    data_dir: opt.DataDir = None,
-    count: opt.Count = None,
-    scenario: opt.Scenario = None,
-    mode: opt.Mode = None,
-    rules: opt.Rules = None,
-    duration: opt.Duration = None,
-    qps: opt.Qps = None,
-    max_latency_ms: opt.MaxLatencyMs = None,
-    samples_per_query: opt.SamplesPerQuery = None,
-    user_conf: opt.UserConf = None,
-    max_batch_size: opt.MaxBatchSize = None,
-    max_batch_delay_ms: opt.MaxBatchDelayMs = None,
-    workers: opt.Workers = None,
-    trace_level: opt.TraceLevel = None,
-    trace_queries: opt.TraceQueries = None,
-    trace_scored: opt.TraceScored = False,
     export: opt.Export = None,
     protocol: opt.Protocol = None,
     out: opt.Out = None,
     as_json: opt.Json = False,
-    timeout: opt.Timeout = None,
-    load_timeout: opt.LoadTimeout = None,
+    **given: Any,
 ) -> None:
     """Run a model under a LoadGen scenario, into a run folder."""
-    given = dict(locals(), options=opt.parse_options(options), inputs=inputs or None)
-    for name in ("as_json", "export", "protocol"):
-        del given[name]
-
     from spanbench.conf.settings import check_settings
     from spanbench.report.progress import ProgressDisplay
     from spanbench.tracer.export.destination import resolve_destination
     from spanbench.workflows.run import RunInterrupted, run_model
 
-    settings = check_settings(**given)
+    settings = check_settings(model=model, out=out, **given)
     if (export or protocol) and settings.trace_level == "none":
         raise InputError("--export needs a --trace-level, such as library")
     destination = resolve_destination(export, protocol) if export or protocol else None

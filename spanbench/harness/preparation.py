@@ -46,6 +46,7 @@ from spanbench.models.signature import (
     with_lengths,
 )
 from spanbench.models.to_onnx import to_onnx
+from spanbench.tracer.gpu.driver import gpu_uuid
 
 MAX_LOADED_SAMPLES = 1024
 MAX_LOADED_BYTES = 1_000_000_000
@@ -81,6 +82,7 @@ class Prepared:
     system: SystemSpec
     dtype: str | None
     gpu_name: str | None
+    gpu_uuid: str | None
     versions: dict[str, str]
     dataset_size: int
     sample_count: int
@@ -147,6 +149,7 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
         SystemSpec(backend, replace(request, device=agent.device), job.dataset, data, serving),
         dtype,
         getattr(agent, "gpu_name", None),
+        gpu_uuid(agent.device),
         _versions(get_backend(backend).requires),
         len(dataset),
         sample_count,

@@ -54,6 +54,8 @@ class Supervisor:
     load_timeout_s: float
     memory: list[tuple[int, int]] = field(default_factory=list)
     """The latest child's resident bytes, by Unix time in ns."""
+    gpu_uuid: str | None = None
+    """A GPU whose energy counter to read, as often as the memory."""
 
     def run(self, name: str, task: Callable[[_Job, Link], _Outcome], job: _Job) -> _Outcome:
         """`task(job, link)` in a child whose output goes to `logs/NAME.log`."""

@@ -122,7 +122,7 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
 def _fitted(test: LoadGenTest, traced: Traced, system: SystemSpec, link: Link) -> LoadGenTest:
     """The traced pass, no longer than its profiler can hold, at the scored pass's utilisation."""
     settings = dict(test.settings)
-    if test.scenario is Scenario.SERVER:
+    if test.scenario is Scenario.SERVER and traced.overhead:
         settings["server_target_qps"] /= max(1, traced.overhead.ratio)
     if traced.max_batches:
         axes = [axis for spec in system.model.model.inputs for axis in spec.shape]

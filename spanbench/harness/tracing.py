@@ -44,7 +44,7 @@ class TraceJob:
 
 @dataclass(frozen=True)
 class Traced:
-    overhead: Ratio
+    overhead: Ratio | None
     unavailable: dict[str, str]
     max_batches: int | None
     """How many the profiler can hold, if there is one."""

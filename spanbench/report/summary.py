@@ -9,8 +9,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from spanbench.report.trace_summary import trace_rows
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
-from spanbench.store.result import Accuracy, Performance, Result, Trace
+from spanbench.store.result import Accuracy, Performance, Result
 from spanbench.store.run_folder import Run
 
 Row = tuple[str, Text | str]
@@ -42,7 +43,7 @@ def print_summary(console: Console, run: Run) -> None:
     if run.accuracy:
         rows.append(("Accuracy", _accuracy(run.accuracy)))
     if run.trace:
-        rows += _trace_rows(run.trace)
+        rows += trace_rows(run.trace)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
@@ -126,25 +127,3 @@ def _accuracy(accuracy: Accuracy) -> Text:
         verdict = ("meets", "green") if target.met else ("is under", "bold red")
         text.append_tokens([("; ", None), verdict, (f" its target of {target.minimum:.2f}", None)])
     return text
-
-
-def _trace_rows(trace: Trace) -> Iterator[Row]:
-    source = "the scored pass" if trace.scored else "a separate pass"
-    if trace.server_qps:
-        source += f" at {significant(trace.server_qps)} queries/s"
-    yield "Trace", f"{counted(trace.spans, 'span')} at level {trace.level}, from {source}"
-    cost = trace.overhead
-    interval = f"95% interval {cost.low:.3f} to {cost.high:.3f}"
-    if cost.low <= 1 <= cost.high:
-        yield "", f"overhead within noise ({interval})"
-    else:
-        yield "", f"overhead {cost.ratio:.3f}x predict time ({interval})"
-    if trace.dropped:
-        yield "", Text(f"{counted(trace.dropped, 'span')} dropped at the cap", "yellow")
-    if trace.orphans:
-        yield "", Text(f"{counted(trace.orphans, 'span')} with no batch above", "yellow")
-    levels_by_reason: dict[str, list[str]] = {}
-    for level, reason in trace.unavailable.items():
-        levels_by_reason.setdefault(reason, []).append(level)
-    for reason, levels in levels_by_reason.items():
-        yield "", Text(f"no {', '.join(levels)} level: {reason}", "yellow")

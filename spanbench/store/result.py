@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, JsonValue
 
+from spanbench.store.trace_result import Trace
+
 FORMAT_VERSION = 1
 
 Status = Literal["ok", "invalid", "failed", "interrupted"]
@@ -62,29 +64,6 @@ class Accuracy(BaseModel):
     metrics: dict[str, float]
     subset: bool
     target: Target | None = None
-
-
-class Overhead(BaseModel):
-    """Traced over untraced predict time, with its 95% interval."""
-
-    ratio: float
-    low: float
-    high: float
-    pairs: int
-    batch_size: int
-
-
-class Trace(BaseModel):
-    level: str
-    spans: int
-    dropped: int
-    orphans: int
-    overhead: Overhead
-    unavailable: dict[str, str]
-    """Each level asked for that could not be had, with why."""
-    scored: bool
-    """Whether the spans are of the scored pass, and not of a pass of their own."""
-    server_qps: float | None = None
 
 
 class Result(BaseModel):

@@ -1,6 +1,6 @@
 """The passes of one run, each in its own child, and what each leaves in the run folder."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +25,12 @@ from spanbench.harness.verdict import finished_too_soon
 from spanbench.store import layout
 from spanbench.store.atomic import replacing
 from spanbench.store.detail_log import read_detail_log
-from spanbench.store.result import Accuracy, Overhead, Performance, Target, Trace
+from spanbench.store.result import Accuracy, Performance, Target
 from spanbench.store.run_folder import write_table
+from spanbench.store.trace_result import Trace
 from spanbench.tracer.overhead import BUDGET_NS, MIN_PAIRS
-from spanbench.tracer.recording import Recording
-from spanbench.tracer.spans import build_spans
 from spanbench.workflows.plan import Plan
+from spanbench.workflows.traces import store_readings, store_trace
 
 MAX_RESIZES = 2
 _PROCESS_START_S = 1.0
@@ -56,6 +56,8 @@ class Passes:
         self._typical_batch_size = (
             1 if plan.settings.scenario is Scenario.SERVER else self._serving.max_batch_size
         )
+        if plan.settings.trace_level.includes(TraceLevel.HARDWARE):
+            supervisor.gpu_uuid = prepared.gpu_uuid
         self._base = plan.loadgen.copy()
         self._fit_sample_counts()
         self._accuracy = size_accuracy(
@@ -111,11 +113,7 @@ class Passes:
                 break
             self._resize_after(performance)
         write_table(self._folder / layout.BATCHES, pa.table(batches))
-        memory = np.array(self._supervisor.memory, dtype=np.int64).reshape(-1, 2)
-        write_table(
-            self._folder / layout.MEMORY,
-            pa.table({"time_ns": memory[:, 0], "resident_bytes": memory[:, 1]}),
-        )
+        store_readings(self._folder, self._supervisor)
         self._typical_batch_size = int(np.median(batches["size"]))
         return Scored(performance, self._store(trace, outcome))
 
@@ -223,25 +221,7 @@ class Passes:
         if job is None or (traced := outcome.traced) is None:
             return None
         self._supervisor.listener.progress("building the trace", None, "")
-        scenario = self._settings.scenario
-        recording = Recording.load(Path(job.recording_path))
-        spans = build_spans(
-            recording,
-            queued=scenario is not Scenario.SINGLE_STREAM,
-            one_sample_queries=scenario in (Scenario.SINGLE_STREAM, Scenario.SERVER),
-            keep_operators=job.level.includes(TraceLevel.LIBRARY),
-        )
-        write_table(self._folder / layout.TRACE, spans.table)
-        return Trace(
-            level=job.level.value,
-            spans=spans.table.num_rows,
-            dropped=recording.dropped,
-            orphans=spans.orphans,
-            overhead=Overhead(**asdict(traced.overhead), batch_size=job.batch_size),
-            unavailable=traced.unavailable,
-            scored=self._settings.trace_scored,
-            server_qps=traced.server_qps,
-        )
+        return store_trace(self._folder, job, traced, self._settings.scenario)
 
     def _target(self, samples: int, metrics: dict[str, float]) -> Target | None:
         """A pass mark holds only for the whole of the data set that it was set on."""

@@ -1,0 +1,5 @@
+"""`spanbench compare`."""
+
+
+def compare() -> None:
+    raise NotImplementedError

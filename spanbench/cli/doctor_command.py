@@ -1,0 +1,5 @@
+"""`spanbench doctor`."""
+
+
+def doctor() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`spanbench import`."""
+
+
+def import_trace() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`spanbench profile`."""
+
+
+def profile() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`spanbench report`."""
+
+
+def report() -> None:
+    raise NotImplementedError

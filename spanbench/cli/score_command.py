@@ -1,0 +1,5 @@
+"""`spanbench score`."""
+
+
+def score() -> None:
+    raise NotImplementedError

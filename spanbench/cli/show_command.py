@@ -1,0 +1,5 @@
+"""`spanbench show`."""
+
+
+def show() -> None:
+    raise NotImplementedError

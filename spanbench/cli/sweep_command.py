@@ -1,0 +1,5 @@
+"""`spanbench sweep`."""
+
+
+def sweep() -> None:
+    raise NotImplementedError

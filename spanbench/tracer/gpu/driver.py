@@ -1,0 +1,104 @@
+"""The few things that are asked of the CUDA driver itself, whatever the framework.
+
+Its ordinals are those of `--device cuda:N`: both count the devices of `CUDA_VISIBLE_DEVICES`.
+"""
+
+import ctypes
+import uuid
+from functools import cache
+
+_ATTRIBUTES = {
+    "multiprocessors": 16,
+    "threads": 39,
+    "registers": 82,
+    "shared_memory_bytes": 81,
+    "blocks": 106,
+    "warp_size": 10,
+}
+
+
+class CudaDriverError(Exception):
+    """The message says why, in words for the user."""
+
+
+def cuda_ordinal(device: str) -> int | None:
+    kind, _, number = device.partition(":")
+    return int(number or 0) if kind == "cuda" else None
+
+
+def device_count() -> int:
+    count = ctypes.c_int()
+    _call("cuDeviceGetCount", ctypes.byref(count))
+    return count.value
+
+
+def device_name(ordinal: int) -> str:
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), _device(ordinal))
+    return name.value.decode(errors="replace")
+
+
+def gpu_uuid(device: str) -> str | None:
+    """As NVML spells it. NVML's own numbering ignores `CUDA_VISIBLE_DEVICES`."""
+    if (ordinal := cuda_ordinal(device)) is None:
+        return None
+    raw = ctypes.create_string_buffer(16)
+    try:
+        # Not the `_v2` call, which for a MIG slice gives the slice and not its GPU.
+        _call("cuDeviceGetUuid", raw, _device(ordinal))
+    except CudaDriverError:
+        return None
+    return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+
+
+def gpu_limits(ordinal: int) -> dict[str, int]:
+    """The fields of `GpuLimits`."""
+    value, limits = ctypes.c_int(), {}
+    for name, attribute in _ATTRIBUTES.items():
+        _call("cuDeviceGetAttribute", ctypes.byref(value), attribute, _device(ordinal))
+        limits[name] = value.value
+    return limits
+
+
+def synchronize(ordinal: int) -> None:
+    """Wait for all work in the device's primary context, which every framework uses."""
+    context = ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(ordinal))
+    try:
+        _call("cuCtxPushCurrent_v2", context)
+        try:
+            _call("cuCtxSynchronize")
+        finally:
+            _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+    finally:
+        _call("cuDevicePrimaryCtxRelease_v2", _device(ordinal))
+
+
+def _device(ordinal: int) -> int:
+    device = ctypes.c_int()
+    _call("cuDeviceGet", ctypes.byref(device), ordinal)
+    return device.value
+
+
+def _call(function: str, *arguments: object) -> None:
+    _check(_library(), function, *arguments)
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise CudaDriverError("no NVIDIA driver is installed (libcuda.so.1 is missing)") from None
+    _check(library, "cuInit", 0)
+    return library
+
+
+def _check(library: ctypes.CDLL, function: str, *arguments: object) -> None:
+    if not hasattr(library, function):
+        raise CudaDriverError(f"the NVIDIA driver has no {function}")
+    if status := getattr(library, function)(*arguments):
+        text = ctypes.c_char_p()
+        library.cuGetErrorString(status, ctypes.byref(text))
+        cause = text.value.decode() if text.value else f"status {status}"
+        raise CudaDriverError(f"the NVIDIA driver's {function} failed: {cause}")

@@ -1,0 +1,46 @@
+"""What a traced pass, and the supervisor's own readings, leave in the run folder."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from spanbench.conf.choices import Scenario, TraceLevel
+from spanbench.harness.supervisor import Supervisor
+from spanbench.harness.tracing import Traced, TraceJob
+from spanbench.store import layout
+from spanbench.store.run_folder import write_table
+from spanbench.store.trace_result import Overhead, Trace
+from spanbench.tracer.recording import Recording
+from spanbench.tracer.spans import build_spans
+
+
+def store_trace(folder: Path, job: TraceJob, traced: Traced, scenario: Scenario) -> Trace:
+    recording = Recording.load(Path(job.recording_path))
+    spans = build_spans(
+        recording,
+        queued=scenario is not Scenario.SINGLE_STREAM,
+        one_sample_queries=scenario in (Scenario.SINGLE_STREAM, Scenario.SERVER),
+        keep_operators=job.level.includes(TraceLevel.LIBRARY),
+    )
+    write_table(folder / layout.TRACE, spans.table)
+    overhead = traced.overhead
+    return Trace(
+        level=job.level.value,
+        spans=spans.table.num_rows,
+        dropped=recording.dropped,
+        orphans=spans.orphans,
+        overhead=Overhead(**asdict(overhead), batch_size=job.batch_size) if overhead else None,
+        unavailable=traced.unavailable,
+        scored=job.scored_batches is not None,
+        server_qps=traced.server_qps,
+    )
+
+
+def store_readings(folder: Path, supervisor: Supervisor) -> None:
+    """Of the scored pass, which the supervisor has just watched."""
+    memory = np.array(supervisor.memory, dtype=np.int64).reshape(-1, 2)
+    write_table(
+        folder / layout.MEMORY, pa.table({"time_ns": memory[:, 0], "resident_bytes": memory[:, 1]})
+    )
