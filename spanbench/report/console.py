@@ -16,3 +16,10 @@ def make_console(*, stderr: bool = False) -> Console:
         highlight=False,
         width=None if is_terminal else _PIPED_WIDTH,
     )
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal escapes spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

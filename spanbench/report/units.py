@@ -1,5 +1,7 @@
 """Numbers as people read them."""
 
+from spanbench.analysis.table import Cell, Unit
+
 
 def significant(value: float) -> str:
     """At least three significant digits, and no exponent."""
@@ -23,8 +25,45 @@ def rough_duration(seconds: float) -> str:
 
 
 def size_bytes(value: float) -> str:
-    return f"{value / 1e9:.2f} GB" if value >= 1e9 else f"{value / 1e6:.0f} MB"
+    return scaled(value, "B")
+
+
+def scaled(value: float, unit: str) -> str:
+    for prefix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= 0.9995 * size:
+            return f"{significant(value / size)} {prefix}{unit}"
+    return f"{value:.0f} {unit}"
+
+
+def percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def format_cell(value: Cell, unit: Unit) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, str):
+        return value
+    if value < 0:
+        size = format_cell(-value, unit)
+        return size if size.startswith("<") else f"-{size}"
+    match unit:
+        case Unit.COUNT:
+            return f"{value:,.0f}"
+        case Unit.NUMBER:
+            return significant(value)
+        case Unit.RATIO:
+            return f"{value:.3f}x"
+        case Unit.SHARE:
+            return percent(value)
+        case Unit.NS:
+            return duration_ns(value)
+        case Unit.BYTES | Unit.BYTES_PER_S | Unit.FLOPS | Unit.FLOPS_PER_S:
+            return scaled(value, unit.replace("bytes", "B").replace("flop", "FLOP"))
+    return str(value)

@@ -1,0 +1,171 @@
+"""A table in the terminal, as JSON and as CSV."""
+
+import csv
+import io
+import json
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from spanbench.analysis.table import Cell, Column, Table, Unit
+from spanbench.errors import InputError
+from spanbench.report.console import make_console, printable
+from spanbench.report.units import counted, format_cell
+
+TERMINAL_ROWS = 20
+_GAP = "  "
+_TEXT_WIDTH = 24
+"""Text is cut to this before an optional column is given up."""
+_NAME_WIDTH = 32
+"""The same for the first column, which names the row."""
+_LEAST_WIDTH = 10
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True)
+class TableOutput:
+    """`--top`, `--sort`, `--json` and `--csv`. Make it before the work, to refuse them early."""
+
+    top: int | None = None
+    sort: str | None = None
+    as_json: bool = False
+    as_csv: bool = False
+
+    def __post_init__(self) -> None:
+        if self.as_json and self.as_csv:
+            raise InputError("give either --json or --csv")
+        if self.top is not None and self.top < 0:
+            raise InputError("--top: give a number of rows, or 0 for all of them")
+
+    def arranged(self, table: Table) -> Table:
+        for_a_person = not (self.as_json or self.as_csv)
+        top = TERMINAL_ROWS if self.top is None and for_a_person else self.top
+        return table.sorted_by(self.sort).top(top)
+
+    def write(self, table: Table) -> None:
+        table = self.arranged(table)
+        if self.as_json:
+            print(json.dumps(table_json(table), indent=2))
+        elif self.as_csv:
+            print(table_csv(table), end="")
+            for line in filter(None, (table.source, *table.notes)):
+                print(printable(line), file=sys.stderr)
+        else:
+            print_table(make_console(), table)
+
+
+def table_json(table: Table) -> dict[str, Any]:
+    return {
+        "view": table.name,
+        "title": table.title,
+        "source": table.source,
+        "figures": {figure.key: _finite(figure.value) for figure in table.figures},
+        "units": {column.key: column.unit.value for column in table.columns},
+        "rows": [
+            {column.key: _finite(row.get(column.key)) for column in table.columns}
+            for row in table.rows
+        ],
+        "omitted_rows": table.omitted,
+        "notes": list(table.notes),
+    }
+
+
+def table_csv(table: Table) -> str:
+    lines: list[list[Cell]] = [[column.key for column in table.columns]]
+    lines += [[row.get(column.key) for column in table.columns] for row in table.rows]
+    text = io.StringIO()
+    csv.writer(text).writerows([_inert(_finite(cell)) for cell in line] for line in lines)
+    return text.getvalue()
+
+
+def print_table(console: Console, table: Table) -> None:
+    console.print()
+    console.print(Text(printable(table.title), "bold"))
+    if table.source:
+        console.print(Text(printable(table.source), "dim"))
+    figures = [figure for figure in table.figures if figure.value is not None]
+    if figures:
+        console.print()
+    title_width = max((cell_len(figure.title) for figure in figures), default=0)
+    for figure in figures:
+        value = printable(format_cell(figure.value, figure.unit))
+        console.print(Text.assemble((figure.title.ljust(title_width), "dim"), _GAP, value))
+    cells = {
+        column: [printable(format_cell(row.get(column.key), column.unit)) for row in table.rows]
+        for column in table.measured_columns()
+    }
+    widths = _fit(cells, console.width)
+    if table.rows:
+        console.print()
+        console.print(
+            _line({c: printable(c.title) for c in widths}, widths, "bold"), soft_wrap=True
+        )
+    for number in range(len(table.rows)):
+        console.print(_line({c: cells[c][number] for c in widths}, widths), soft_wrap=True)
+    hints = []
+    if table.omitted:
+        hints.append(f"{counted(table.omitted, 'more row')}; --top 0 shows all.")
+    if left_out := [column.title for column in cells if column not in widths]:
+        hints.append(f"No room for {', '.join(left_out)}; --csv and --json have every column.")
+    if hints or table.notes:
+        console.print()
+    for note in (*hints, *table.notes):
+        console.print(Text(printable(note), "dim"))
+
+
+def _fit(cells: dict[Column, list[str]], room: int) -> dict[Column, int]:
+    """Each shown column's width. Numbers are never cut."""
+    widths = {c: max(map(cell_len, [c.title, *texts])) for c, texts in cells.items()}
+
+    def needed(column: Column) -> int:
+        limit = _NAME_WIDTH if column == next(iter(widths)) else _TEXT_WIDTH
+        return min(widths[column], limit) if column.unit is Unit.TEXT else widths[column]
+
+    room += len(_GAP)
+    optional = [column for column in widths if column.optional]
+    while optional and sum(needed(column) + len(_GAP) for column in widths) > room:
+        del widths[optional.pop()]
+    excess = sum(width + len(_GAP) for width in widths.values()) - room
+    texts = [column for column in widths if column.unit is Unit.TEXT]
+    for floor in (needed, lambda _: _LEAST_WIDTH):
+        for column in reversed(texts):
+            cut = max(0, min(excess, widths[column] - floor(column)))
+            widths[column] -= cut
+            excess -= cut
+    return widths
+
+
+def _line(texts: dict[Column, str], widths: dict[Column, int], style: str = "") -> Text:
+    parts = []
+    for column, width in widths.items():
+        text = _shortened(texts[column], width)
+        padding = " " * (width - cell_len(text))
+        parts.append(text + padding if column.unit is Unit.TEXT else padding + text)
+    return Text(_GAP.join(parts).rstrip(), style)
+
+
+def _shortened(text: str, width: int) -> str:
+    """Cut in the middle: a layer is told apart by its end, and a kernel by its start."""
+    kept, shown = min(width, len(text)), text
+    while cell_len(shown) > width:
+        kept -= 1
+        shown = text[: (kept + 1) // 2] + "…" + text[len(text) - kept // 2 :]
+    return shown
+
+
+def _finite(cell: Cell) -> Cell:
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell
+
+
+def _inert(cell: Cell) -> Cell:
+    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+    if isinstance(cell, str) and (
+        cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))
+    ):
+        return "'" + cell
+    return cell
