@@ -1,0 +1,135 @@
+"""Plotly figures as plain data, which spares every run the import of Plotly's Python classes."""
+
+import base64
+import gzip
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from html import escape
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2.utils import htmlsafe_json_dumps
+from markupsafe import Markup
+
+from spanbench.errors import RunError
+
+SERIES = tuple(f"var(--series-{number})" for number in range(1, 9))
+GOOD, WARN, BAD, NEUTRAL = "var(--good)", "var(--warn)", "var(--bad)", "var(--neutral)"
+TEXT, CARD = "var(--text)", "var(--card)"
+
+_TEMPLATES = ("hovertemplate", "texttemplate")
+_LABEL_CHARACTERS = 34
+_BAR_PX, _AXES_PX = 22, 90
+_GZIP_LEVEL = 4
+"""Level 9 takes four times as long to save 5%."""
+
+Trace = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Every string is shown as text, with its line breaks, but for the two `*template` keys.
+
+    Those are Plotly's markup, so users' text reaches them only through `customdata` or `text`.
+    """
+
+    title: str
+    traces: Sequence[Trace]
+    layout: Mapping[str, Any] = field(default_factory=dict)
+    note: str = ""
+    height_px: int = 320
+    half_width: bool = False
+
+    def json(self) -> Markup:
+        figure = _plain({"data": self.traces, "layout": self.layout})
+        return htmlsafe_json_dumps(figure, json.dumps, separators=(",", ":"), allow_nan=False)
+
+
+def axis(title: str, **settings: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, **settings}
+
+
+def time_unit(largest_ns: float) -> tuple[str, float]:
+    """The unit in which times up to this one read best, and its length in ns."""
+    units = (("s", 1e9), ("ms", 1e6))
+    return next((unit for unit in units if largest_ns >= 2 * unit[1]), ("µs", 1e3))
+
+
+def bar_chart(
+    title: str,
+    labels: Sequence[str],
+    series: Mapping[str, Sequence[float | None]],
+    unit: str,
+    *,
+    stacked: bool = True,
+    note: str = "",
+    half_width: bool = False,
+) -> Chart:
+    """Horizontal bars, the first at the top. Labels may be long, and may repeat."""
+    places = list(range(len(labels)))
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "x": values,
+            "y": places,
+            "customdata": [[label, name, unit] for label in labels],
+            "hovertemplate": "<b>%{customdata[0]}</b><br>"
+            "%{customdata[1]}: %{x:,.4~r} %{customdata[2]}<extra></extra>",
+        }
+        for name, values in series.items()
+    ]
+    layout = {
+        "barmode": "relative" if stacked else "group",
+        "showlegend": len(series) > 1,
+        "xaxis": axis(unit),
+        "yaxis": {
+            "tickvals": places,
+            "ticktext": [shortened(label) for label in labels],
+            "ticklabelstandoff": 6,
+            "range": [len(labels) - 0.5, -0.5],
+            "showgrid": False,
+            "zeroline": False,
+        },
+    }
+    height_px = _AXES_PX + _BAR_PX * max(3, len(labels) * (1 if stacked else len(series)))
+    return Chart(title, traces, layout, note, height_px, half_width)
+
+
+def shortened(label: str) -> str:
+    """Without its middle: a layer's path differs at its end, and a kernel's name at its start."""
+    if len(label) <= _LABEL_CHARACTERS:
+        return label
+    head = _LABEL_CHARACTERS // 3
+    return f"{label[:head]}…{label[head + 1 - _LABEL_CHARACTERS :]}"
+
+
+@cache
+def packed_library() -> str:
+    """The installed plotly.js, as gzip in base 64."""
+    spec = find_spec("plotly")
+    path = Path(spec.origin).parent / "package_data/plotly.min.js" if spec and spec.origin else None
+    if path is None or not path.is_file():
+        raise RunError("the charts need plotly.js, which is missing; run: pip install plotly")
+    return base64.b64encode(gzip.compress(path.read_bytes(), _GZIP_LEVEL, mtime=0)).decode()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        # Plotly reads tags and entities in any label.
+        return escape(value, quote=False).replace("\n", "<br>")
+    if isinstance(value, Mapping):
+        return {key: item if key in _TEMPLATES else _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, Sequence):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.9g}") if math.isfinite(value) else None
+    return value

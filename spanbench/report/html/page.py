@@ -1,0 +1,150 @@
+"""A page as data, and its rendering as one HTML file that needs no network."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from spanbench.analysis.table import Cell, Table
+from spanbench.errors import InputError
+from spanbench.report.html.charts import Chart, packed_library
+from spanbench.report.units import counted, format_cell
+from spanbench.store.atomic import replacing
+
+MAX_TABLE_ROWS = 300
+MAX_CELL_CHARACTERS = 400
+"""A C++ kernel's name can run to several kB."""
+
+_HERE = Path(__file__).parent
+
+Tone = Literal["", "good", "warn", "bad"]
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A statement in bold, and below it the detail or what to try."""
+
+    title: str
+    text: str = ""
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Stat:
+    label: str
+    value: str
+    detail: str = ""
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A row of headline numbers."""
+
+    stats: Sequence[Stat]
+
+
+@dataclass(frozen=True)
+class Facts:
+    title: str
+    pairs: Sequence[tuple[str, str]]
+    half_width: bool = False
+
+
+@dataclass(frozen=True)
+class Tabs:
+    """The first is open. One with no blocks is left out."""
+
+    panels: Mapping[str, Sequence["Block"]]
+
+
+Block = Paragraph | Notice | Stats | Facts | Table | Chart | Tabs
+
+
+@dataclass(frozen=True)
+class Section:
+    """One with no blocks is left out."""
+
+    title: str
+    blocks: Sequence[Block]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    """Every string in a page is shown as text, so callers escape nothing."""
+
+    title: str
+    sections: Sequence[Section]
+    subtitle: str = ""
+    badge: str = ""
+    tone: Tone = ""
+
+
+def write_page(page: Page, path: Path) -> None:
+    text = render_page(page)
+    try:
+        with replacing(path) as partial:
+            # A file name that is not valid UTF-8 can be part of the text.
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def render_page(page: Page) -> str:
+    sections = [section for section in page.sections if section.blocks]
+    has_charts = any(
+        isinstance(block, Chart) for section in sections for block in _nested(section.blocks)
+    )
+    return _template().render(
+        page=page,
+        sections=sections,
+        version=version("spanbench"),
+        style=Markup((_HERE / "page.css").read_text(encoding="utf-8")),
+        script=Markup((_HERE / "page.js").read_text(encoding="utf-8")),
+        plotly=Markup(packed_library()) if has_charts else None,
+    )
+
+
+def _nested(blocks: Sequence[Block]) -> Iterator[Block]:
+    for block in blocks:
+        yield block
+        if isinstance(block, Tabs):
+            for panel in block.panels.values():
+                yield from _nested(panel)
+
+
+def _is_number(cell: Cell) -> bool:
+    return isinstance(cell, int | float) and math.isfinite(cell)
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.tests["measured"] = _is_number
+    environment.globals |= {
+        "kind_of": lambda block: type(block).__name__,
+        "counted": counted,
+        "format_cell": format_cell,
+        "max_rows": MAX_TABLE_ROWS,
+        "max_characters": MAX_CELL_CHARACTERS,
+    }
+    return environment.get_template("page.html")
