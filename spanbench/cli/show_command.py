@@ -1,5 +1,64 @@
 """`spanbench show`."""
 
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-def show() -> None:
-    raise NotImplementedError
+import typer
+
+from spanbench.cli import table_options
+from spanbench.errors import InputError
+
+if TYPE_CHECKING:
+    from spanbench.report.tables import TableOutput
+    from spanbench.store.run_folder import Run
+
+
+def show(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)],
+    by: table_options.By = None,
+    group: table_options.Group = None,
+    depth: table_options.Depth = None,
+    top: table_options.Top = None,
+    sort: table_options.Sort = None,
+    as_json: table_options.Json = False,
+    as_csv: table_options.Csv = False,
+) -> None:
+    """Explain where a run's time and memory go. With no --by: its result and findings."""
+    from spanbench.analysis.views import Group, View, view_of_run
+    from spanbench.report.tables import TableOutput
+    from spanbench.store.run_folder import load
+
+    output = TableOutput(top, sort, as_json, as_csv)
+    if by is not None:
+        chosen, grouping = View.parse(by), None if group is None else Group.parse(group)
+        output.write(view_of_run(load(run), chosen, grouping, depth))
+    elif group is not None or depth is not None:
+        raise InputError("--group and --depth shape a view; add one, such as --by layer")
+    else:
+        _show_result(load(run), output)
+
+
+def _show_result(run: "Run", output: "TableOutput") -> None:
+    from spanbench.analysis.span_tree import SpanTree
+    from spanbench.report.console import make_console, printable
+    from spanbench.report.findings import findings, findings_table, print_findings
+    from spanbench.report.summary import print_summary
+    from spanbench.report.tables import table_json
+
+    table = findings_table(run, findings(run, SpanTree.open(run) if run.trace else None))
+    if output.as_csv:
+        output.write(table)
+        return
+    table = output.arranged(table)
+    if output.as_json:
+        print(json.dumps(table_json(table) | {"result": run.model_dump()}, indent=2))
+        return
+    console = make_console()
+    if has_result := bool(run.performance or run.accuracy or run.trace):
+        print_summary(console, run)
+    if run.status in ("failed", "interrupted"):
+        ending = "failed" if run.status == "failed" else "was interrupted"
+        console.print(printable(f"The run {ending}: {run.error}"), style="red")
+    if has_result:
+        print_findings(console, table)

@@ -2,7 +2,8 @@
 
 import sys
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.text import Text
 
 _PIPED_WIDTH = 160
 
@@ -23,3 +24,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def print_wrapped(console: Console, renderable: RenderableType) -> None:
+    """With no spaces at the ends of its lines."""
+    for line in console.render_lines(renderable, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text)

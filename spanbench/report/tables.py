@@ -14,7 +14,7 @@ from rich.text import Text
 
 from spanbench.analysis.table import Cell, Column, Table, Unit
 from spanbench.errors import InputError
-from spanbench.report.console import make_console, printable
+from spanbench.report.console import make_console, print_wrapped, printable
 from spanbench.report.units import counted, format_cell
 
 TERMINAL_ROWS = 20
@@ -87,7 +87,7 @@ def print_table(console: Console, table: Table) -> None:
     console.print()
     console.print(Text(printable(table.title), "bold"))
     if table.source:
-        console.print(Text(printable(table.source), "dim"))
+        print_wrapped(console, Text(printable(table.source), "dim"))
     figures = [figure for figure in table.figures if figure.value is not None]
     if figures:
         console.print()
@@ -115,7 +115,7 @@ def print_table(console: Console, table: Table) -> None:
     if hints or table.notes:
         console.print()
     for note in (*hints, *table.notes):
-        console.print(Text(printable(note), "dim"))
+        print_wrapped(console, Text(printable(note), "dim"))
 
 
 def _fit(cells: dict[Column, list[str]], room: int) -> dict[Column, int]:

@@ -1,0 +1,103 @@
+"""Which spans make up each row of a view."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from spanbench.analysis.columns import ABSENT, Labels
+from spanbench.analysis.intervals import Floats, Ints, Mask, quantiles, sums
+from spanbench.analysis.span_tree import SpanTree
+from spanbench.conf.choices import Choice
+from spanbench.tracer.tree import NO_PARENT
+
+MODEL = "(model)"
+NO_LAYER = "(outside any layer)"
+
+
+class Group(Choice):
+    NAME = "name"
+    TYPE = "type"
+    SHAPE = "shape"
+    LAYER = "layer"
+    OP = "op"
+
+
+class Rows:
+    """The chosen spans, in one row for each combination of the keys."""
+
+    def __init__(self, tree: SpanTree, chosen: Mask, *keys: Ints) -> None:
+        self._tree, self.spans = tree, np.flatnonzero(chosen)
+        row = np.zeros(len(self.spans), dtype=np.int64)
+        for key in keys:
+            codes = key[self.spans] - ABSENT
+            combined = row * (codes.max(initial=0) + 1) + codes
+            _, first, row = np.unique(combined, return_index=True, return_inverse=True)
+        self.row: Ints = row
+        """For each of `spans`."""
+        self.first: Ints = self.spans[first]
+        """One span of each row."""
+        self.count = len(first)
+
+    def sum(self, values: Floats | Mask) -> Floats:
+        return sums(self.row, values[self.spans], self.count)
+
+    def sum_if_any(self, values: Floats) -> Floats:
+        """NaN, and not 0, for a row that has nothing."""
+        total = self.sum(np.nan_to_num(values))
+        return np.where(total > 0, total, np.nan)
+
+    def max(self, values: Floats) -> Floats:
+        largest = np.full(self.count, np.nan)
+        np.fmax.at(largest, self.row, values[self.spans])
+        return largest
+
+    def quantile(self, values: Floats, fraction: float) -> Floats:
+        known = ~np.isnan(values[self.spans])
+        return quantiles(self.row[known], values[self.spans][known], self.count, fraction)
+
+    def commonest(self, labels: Labels) -> list[str | None]:
+        """Each row's most frequent text, and how many others it has."""
+        codes, width = labels.codes[self.spans], max(len(labels.texts), 1)
+        pairs, counts = np.unique((self.row * width + codes)[codes != ABSENT], return_counts=True)
+        variety = np.bincount(pairs // width, minlength=self.count).tolist()
+        code_of = dict(divmod(pair, width) for pair in pairs[np.argsort(counts)].tolist())
+        return [
+            labels.texts[code_of[row]] + (f" (+{kinds - 1} more)" if kinds > 1 else "")
+            if kinds
+            else None
+            for row, kinds in enumerate(variety)
+        ]
+
+    def outermost(self) -> Mask:
+        """The spans that are inside no other of their own row, whose totals can be added."""
+        tree = self._tree
+        row_of = np.full(tree.count, ABSENT)
+        row_of[self.spans] = self.row
+        found: Mask = row_of != ABSENT
+        next_above = tree.above(found)
+        spans, above = self.spans, next_above[self.spans]
+        while len(spans := spans[(inside := above != NO_PARENT)]):
+            above = above[inside]
+            same = row_of[above] == row_of[spans]
+            found[spans[same]] = False
+            spans, above = spans[~same], next_above[above[~same]]
+        return found
+
+
+def relabelled(labels: Labels, texts: Sequence[str], absent: str | None = None) -> Labels:
+    """With each of its texts replaced by the one at the same position. Equal ones merge."""
+    distinct: dict[str, int] = {}
+    codes = [distinct.setdefault(text, len(distinct)) for text in texts]
+    codes.append(ABSENT if absent is None else distinct.setdefault(absent, len(distinct)))
+    return Labels(np.array(codes)[labels.codes], list(distinct))
+
+
+def inherited(labels: Labels, source: Ints) -> Labels:
+    """Each span's text taken from its `source` span, where it has one."""
+    return Labels(np.append(labels.codes, ABSENT)[source], labels.texts)
+
+
+def layer_paths(tree: SpanTree, depth: int | None = None) -> Labels:
+    """The layer that each span is in, cut to the first `depth` parts of its path."""
+    paths = [".".join(path.split(".")[:depth]) or MODEL for path in tree.layer.texts]
+    return relabelled(tree.layer, paths, NO_LAYER)

@@ -1,0 +1,96 @@
+"""What each layer or operator allocates, and how far it raises the memory in use."""
+
+import numpy as np
+
+from spanbench.analysis.grouping import NO_LAYER, Group, Rows, layer_paths
+from spanbench.analysis.intervals import Floats, Mask
+from spanbench.analysis.span_tree import SpanTree, unavailable
+from spanbench.analysis.table import Column, Figure, Row, Table, Unit, rows_from
+from spanbench.conf.choices import TraceLevel
+from spanbench.tracer.tree import NO_PARENT
+
+_MEASURES = (
+    Column("allocated_bytes", "Allocates", Unit.BYTES),
+    Column("total_allocated_bytes", "With those inside", Unit.BYTES),
+    Column("peak_bytes", "Peak", Unit.BYTES),
+    Column("memory", "Memory"),
+)
+
+
+def memory_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
+    by_layer = group is not Group.OP and bool((tree.is_kind("layer") & tree.in_model).any())
+    if by_layer:
+        chosen, names = tree.is_kind("layer") | tree.model_calls, layer_paths(tree, depth)
+    else:
+        chosen, names = tree.is_kind("op"), tree.name
+    rows = Rows(tree, chosen & tree.in_model, names.codes)
+    allocators = {"op.": "gpu" if tree.on_accelerator else "cpu", "op.host_": "cpu"}
+    found: list[Row] = []
+    peaks_bytes = []
+    for prefix, memory in allocators.items():
+        allocated = np.nan_to_num(tree.attribute(f"{prefix}allocated_bytes")) * tree.in_model
+        if not allocated.any():
+            continue
+        rise = _rise_bytes(tree, prefix)
+        peaks_bytes.append(_bytes(np.fmax.reduce(rise[tree.model_calls])))
+        own = tree.gathered(allocated, tree.nearest(chosen))
+        total = tree.with_descendants(allocated) * rows.outermost()
+        found += rows_from(
+            name=names.at(rows.first),
+            memory=[memory] * rows.count,
+            allocated_bytes=_most_in_a_call(tree, chosen, rows, own),
+            total_allocated_bytes=_most_in_a_call(tree, chosen, rows, total),
+            peak_bytes=[_bytes(value) for value in rows.max(rise)],
+        )
+    if not found:
+        raise unavailable(tree.result, "allocations", TraceLevel.LIBRARY)
+    performance = tree.result.performance
+    process_bytes = performance.peak_memory_bytes if performance else None
+    notes = ["Allocates is the most in one call of the model, whether or not it was freed."]
+    if peaks_bytes[0] is not None:
+        notes.append(
+            "Peak is how far memory in use rose above its level on entry, so it shows a spike that "
+            "was freed again. Both come from an extra, untimed call, and count only tensors."
+        )
+    heading = "Layer" if by_layer else "Operator"
+    return Table(
+        "memory",
+        f"Memory by {heading.lower()}",
+        [Column("name", heading), *_MEASURES],
+        [
+            row
+            for row in found
+            if row["allocated_bytes" if row["name"] == NO_LAYER else "total_allocated_bytes"]
+        ],
+        figures=[
+            Figure("process_peak_bytes", "Process peak, scored pass", Unit.BYTES, process_bytes),
+            Figure("call_peak_bytes", "Peak within a model call", Unit.BYTES, peaks_bytes[0]),
+        ],
+        notes=notes,
+    ).sorted_by("allocated_bytes")
+
+
+def _rise_bytes(tree: SpanTree, prefix: str) -> Floats:
+    """For each span: the most in use within it, less what was in use at its first allocation."""
+    before = tree.attribute(f"{prefix}in_use_bytes")
+    allocating = np.flatnonzero(~np.isnan(before))
+    allocating = allocating[np.argsort(tree.start_ns[allocating], kind="stable")]
+    turn = np.full(tree.count, float(len(allocating)))
+    turn[allocating] = np.arange(len(allocating))
+    first = tree.with_descendants(turn, np.minimum).astype(np.int64)
+    highest = tree.with_descendants(tree.attribute(f"{prefix}peak_bytes"), np.fmax)
+    rise: Floats = highest - np.append(before[allocating], np.nan)[first]
+    return rise
+
+
+def _most_in_a_call(tree: SpanTree, chosen: Mask, rows: Rows, values: Floats) -> list[int]:
+    row_of = np.full(tree.count, NO_PARENT)
+    row_of[rows.spans] = rows.row
+    calls = Rows(tree, chosen & tree.in_model, row_of, tree.nearest(tree.model_calls))
+    most = np.zeros(rows.count)
+    np.maximum.at(most, row_of[calls.first], calls.sum(values))
+    return [int(value) for value in most]
+
+
+def _bytes(value: float) -> int | None:
+    return None if np.isnan(value) else int(value)

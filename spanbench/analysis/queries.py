@@ -1,0 +1,91 @@
+"""Each query's latency, and the batches that it was spent in."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spanbench.analysis.columns import ABSENT
+from spanbench.analysis.intervals import Floats, Ints, ratios, shared, sums
+from spanbench.analysis.span_tree import SpanTree, unavailable
+from spanbench.conf.choices import TraceLevel
+
+
+@dataclass(frozen=True)
+class Queries:
+    """A part is one query's stay in one batch. A query larger than a batch has several."""
+
+    batches: Ints
+    """The row of each batch's span."""
+    issued_ns: Ints
+    latency_ns: Floats
+    waited_ns: Floats
+    """The latency that was spent in none of the query's batches."""
+    longest_batch: Ints
+    part_query: Ints
+    part_batch: Ints
+    """A position in `batches`."""
+    part_weight: Floats
+    """1, or less where several workers ran parts of the query at once."""
+
+    @property
+    def count(self) -> int:
+        return len(self.latency_ns)
+
+    def batch_weights(self, chosen: Ints) -> Floats:
+        """How much of each batch's time is in the mean latency of the chosen queries."""
+        weights = self.part_weight * np.isin(self.part_query, chosen) / len(chosen)
+        return sums(self.part_batch, weights, len(self.batches))
+
+    def trace_id(self, tree: SpanTree, query: int | np.integer) -> str:
+        """Of the query's longest batch, whose trace holds the layers."""
+        return str(tree.trace_id[self.batches[self.longest_batch[query]]])
+
+    def by_latency(self) -> Ints:
+        return np.argsort(self.latency_ns, kind="stable")
+
+
+def find_queries(tree: SpanTree) -> Queries:
+    parts, batches = (np.flatnonzero(tree.is_kind(kind)) for kind in ("query", "batch"))
+    # A batch is in the trace of its oldest query, and its other queries name that trace.
+    named, trace = tree.text_attribute("batch.trace_id"), tree.trace_id.codes[parts]
+    if named.texts:
+        code_of = {text: code for code, text in enumerate(tree.trace_id.texts)}
+        codes = np.array([code_of.get(text, ABSENT) for text in named.texts])
+        trace = np.where(named.codes[parts] == ABSENT, trace, codes[named.codes[parts]])
+    batch_of_trace = np.full(len(tree.trace_id.texts) + 1, ABSENT)
+    batch_of_trace[tree.trace_id.codes[batches]] = np.arange(len(batches))
+    batch = batch_of_trace[trace]
+    parts, batch = parts[batch != ABSENT], batch[batch != ABSENT]
+    if not len(parts):
+        raise unavailable(tree.result, "queries", TraceLevel.APPLICATION)
+    _, first, query = np.unique(
+        tree.attribute("query.number")[parts],
+        return_index=True,
+        return_inverse=True,
+        equal_nan=False,
+    )
+    issued_ns, done_ns = tree.start_ns[parts[first]], tree.end_ns[parts[first]]
+    np.maximum.at(done_ns, query, tree.end_ns[parts])
+    spans = batches[batch]
+    served_ns = tree.duration_ns[spans]
+    if len(first) < len(parts):
+        served_ns = shared(query, tree.start_ns[spans], tree.end_ns[spans])
+    by_length = np.lexsort((tree.duration_ns[spans], query))
+    latency_ns = (done_ns - issued_ns).astype(np.float64)
+    return Queries(
+        batches=batches,
+        issued_ns=issued_ns,
+        latency_ns=latency_ns,
+        waited_ns=np.maximum(latency_ns - sums(query, served_ns, len(first)), 0),
+        longest_batch=batch[by_length[np.cumsum(np.bincount(query)) - 1]],
+        part_query=query,
+        part_batch=batch,
+        part_weight=np.nan_to_num(ratios(served_ns, tree.duration_ns[spans])),
+    )
+
+
+def typical_and_slowest(tree: SpanTree) -> tuple[str, str]:
+    """The trace ids of the median query and of the slowest one."""
+    queries = find_queries(tree)
+    order = queries.by_latency()
+    return queries.trace_id(tree, order[len(order) // 2]), queries.trace_id(tree, order[-1])

@@ -1,0 +1,215 @@
+"""A trace as columns, with each moment given to one span. Every view starts from this."""
+
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from spanbench.analysis.columns import Attributes, Labels
+from spanbench.analysis.intervals import Floats, Ints, Mask, gaps, shared, sums
+from spanbench.conf.choices import TraceLevel
+from spanbench.errors import InputError, one_line
+from spanbench.store import layout
+from spanbench.store.result import Result
+from spanbench.store.run_folder import Run
+from spanbench.tracer.tree import NO_PARENT, roots
+
+GPU_WORK = ("kernel", "memcpy", "memset")
+_REPEATING = ["trace_id", "name", "kind", "layer", "attributes"]
+_USED = [*_REPEATING, "span_id", "parent_id", "start_ns", "end_ns"]
+
+
+class ViewUnavailableError(InputError):
+    """The trace lacks what a view needs. The message says what would record it."""
+
+
+def unavailable(result: Result, what: str, level: TraceLevel) -> ViewUnavailableError:
+    """Why a run has no `what`, which `level` records."""
+    again = f"run it again with --trace-level {level}"
+    device = result.config.get("device")
+    if level is TraceLevel.SYSTEM and device and device.value == "cpu":
+        why = f"it ran on the CPU; {again} and --device cuda"
+    elif (trace := result.trace) is None:
+        why = f"it was not traced; {again}"
+    elif reason := trace.unavailable.get(level):
+        why = f"--trace-level {level} could not be had: {reason}"
+    elif "scenario" not in result.config:
+        why = f"they come from `spanbench run` with --trace-level {level}"
+    elif TraceLevel.parse(trace.level).includes(level):
+        why = f"--trace-level {level} recorded none"
+    else:
+        why = f"it was traced at level {trace.level}; {again}"
+    return ViewUnavailableError(f"this run has no {what}: {why}")
+
+
+class SpanTree:
+    """Each array has an entry for each row of the span table."""
+
+    def __init__(self, table: pa.Table, result: Result) -> None:
+        self.result, self.count = result, table.num_rows
+        parent = pc.index_in(table["parent_id"], value_set=table["span_id"]).fill_null(NO_PARENT)
+        self.parent: Ints = parent.to_numpy().astype(np.int64)
+        self.start_ns: Ints = table["start_ns"].to_numpy()
+        self.end_ns: Ints = np.maximum(table["end_ns"].to_numpy(), self.start_ns)
+        self.trace_id, self.name, self.kind, self.layer = (
+            Labels.of(table[name]) for name in ("trace_id", "name", "kind", "layer")
+        )
+        self._attributes = Attributes(table["attributes"])
+        self.attribute = self._attributes.number
+        self.text_attribute = self._attributes.text
+        self.flag = self._attributes.flag
+        self._generations = _generations(self.parent)
+
+    @classmethod
+    def open(cls, run: Run) -> Self:
+        path = run.folder / layout.TRACE
+        if run.trace is None:
+            raise unavailable(run, "spans", TraceLevel.LIBRARY)
+        try:
+            with path.open("rb") as file:
+                table = pq.ParquetFile(file, read_dictionary=_REPEATING).read(_USED)
+            tree = cls(table, run)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror or one_line(error)}") from None
+        except (pa.ArrowException, KeyError, ValueError) as error:
+            raise InputError(f"{path} is damaged: {one_line(error)}") from None
+        del table
+        pa.default_memory_pool().release_unused()
+        return tree
+
+    def is_kind(self, *kinds: str) -> Mask:
+        return self.kind.among(*kinds)
+
+    def setting(self, name: str) -> str | None:
+        found = self.result.config.get(name)
+        return None if found is None or found.value is None else str(found.value)
+
+    @property
+    def on_accelerator(self) -> bool:
+        """Whether the host's spans only launch the work."""
+        device = self.setting("device") or "cpu"
+        return device.startswith(("cuda", "xpu")) or bool(self.is_kind(*GPU_WORK).any())
+
+    def nearest(self, chosen: Mask) -> Ints:
+        """Each span itself if it is chosen, else the first chosen one above, else `NO_PARENT`."""
+        found = np.where(chosen, np.arange(self.count), NO_PARENT)
+        for spans in self._generations:
+            spans = spans[~chosen[spans]]
+            found[spans] = found[self.parent[spans]]
+        return found
+
+    def above(self, chosen: Mask) -> Ints:
+        """As `nearest`, but never the span itself."""
+        return np.append(self.nearest(chosen), NO_PARENT)[self.parent]
+
+    def outermost(self, chosen: Mask) -> Mask:
+        found: Mask = chosen & (self.above(chosen) == NO_PARENT)
+        return found
+
+    def with_descendants(self, values: Floats, combine: np.ufunc = np.add) -> Floats:
+        combined = values.copy()
+        for spans in reversed(self._generations):
+            combine.at(combined, self.parent[spans], combined[spans])
+        return combined
+
+    def without_children(self, values: Floats) -> Floats:
+        """Each span's value less those of its children on the host."""
+        children = self._host_children
+        return values - sums(self.parent[children], values[children], self.count)
+
+    def gathered(self, values: Floats, owner: Ints) -> Floats:
+        """The sum, at each span, of the values of the spans that it is the `owner` of."""
+        return sums(owner + 1, values, self.count + 1)[1:]
+
+    @cached_property
+    def model_calls(self) -> Mask:
+        """The `predict` spans or, in a trace that has no such frame, the host's roots."""
+        if (calls := self.is_kind("predict")).any() or self.is_kind("batch").any():
+            return self.outermost(calls)
+        roots_on_host: Mask = (self.parent == NO_PARENT) & ~self.is_kind("load", "gc", *GPU_WORK)
+        return roots_on_host
+
+    @cached_property
+    def in_model(self) -> Mask:
+        inside: Mask = self.nearest(self.model_calls) != NO_PARENT
+        return inside
+
+    @cached_property
+    def self_ns(self) -> Floats:
+        """A span's time on the host outside its children. GPU work has none.
+
+        A moment at which several spans of one tree are at work is split equally between them, so
+        a tree's self times add up to its root's duration.
+        """
+        start, end = self._clipped_ns()
+        children, parent = self._host_children, self.parent
+        self_ns = self.without_children((end - start).astype(np.float64))
+        children = children[np.lexsort((end[children], start[children], parent[children]))]
+        earlier, later = children[:-1], children[1:]
+        overlapping = later[(parent[later] == parent[earlier]) & (start[later] < end[earlier])]
+        if len(overlapping):
+            root = roots(parent)
+            spans = np.flatnonzero(np.isin(root, root[overlapping]) & ~self.is_kind(*GPU_WORK))
+            self_ns[spans] = self._shared_self_ns(spans, root[spans], start[spans], end[spans])
+        return self_ns
+
+    @cached_property
+    def total_ns(self) -> Floats:
+        return self.with_descendants(self.self_ns)
+
+    @cached_property
+    def duration_ns(self) -> Floats:
+        return (self.end_ns - self.start_ns).astype(np.float64)
+
+    @cached_property
+    def gpu(self) -> Ints:
+        """The number of the device that GPU work ran on."""
+        return np.nan_to_num(self.attribute("gpu.device")).astype(np.int64)
+
+    @cached_property
+    def device_ns(self) -> Floats:
+        """GPU work's part of its device's busy time. Work that overlaps splits it equally."""
+        work, device_ns = np.flatnonzero(self.is_kind(*GPU_WORK)), np.zeros(self.count)
+        if len(work):
+            device = np.unique(self.gpu[work], return_inverse=True)[1]
+            device_ns[work] = shared(device, self.start_ns[work], self.end_ns[work])
+        return device_ns
+
+    @cached_property
+    def _host_children(self) -> Ints:
+        return np.flatnonzero((self.parent != NO_PARENT) & ~self.is_kind(*GPU_WORK))
+
+    def _clipped_ns(self) -> tuple[Ints, Ints]:
+        """A profiler's clock can put an operator's edge just outside its call."""
+        start = self.start_ns.copy()
+        end = np.where(self.is_kind(*GPU_WORK), start, self.end_ns)
+        for spans in self._generations:
+            bounds = start[self.parent[spans]], end[self.parent[spans]]
+            start[spans], end[spans] = np.clip(start[spans], *bounds), np.clip(end[spans], *bounds)
+        return start, end
+
+    def _shared_self_ns(self, spans: Ints, root: Ints, start: Ints, end: Ints) -> Floats:
+        children = np.flatnonzero(self.parent[spans] != NO_PARENT)
+        parent = np.searchsorted(spans, self.parent[spans[children]])
+        owner, gap_start, gap_end = gaps(parent, start[children], end[children], (start, end))
+        # A layer that is between two of its operators takes nothing from one that is running.
+        idle = np.zeros(len(spans), dtype=bool)
+        idle[parent] = True
+        idle &= ~self.is_kind("op")[spans]
+        return sums(owner, shared(root[owner], gap_start, gap_end, idle[owner]), len(spans))
+
+
+def _generations(parent: Ints) -> list[Ints]:
+    """The roots' children, then theirs, and so on."""
+    depth, above = np.append(parent != NO_PARENT, 0), np.append(parent, NO_PARENT)
+    for _ in range(len(above).bit_length()):
+        if (above == NO_PARENT).all():
+            break
+        depth, above = depth + depth[above], above[above]
+    if (above != NO_PARENT).any():
+        raise ValueError("a span is its own ancestor")
+    order = np.argsort(depth[:-1], kind="stable")
+    return np.split(order, np.cumsum(np.bincount(depth[:-1]))[:-1])[1:]

@@ -1,0 +1,237 @@
+"""What the slowest queries spent more on than the median one.
+
+Every query's latency is split into causes, and the two groups' means are subtracted, so the rows
+add up to the difference in latency.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from spanbench.analysis.columns import Labels
+from spanbench.analysis.grouping import Rows, layer_paths
+from spanbench.analysis.intervals import Cover, Floats, Ints, ratios, sums
+from spanbench.analysis.queries import Queries, find_queries
+from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
+from spanbench.analysis.stage_view import GC, STAGE_KINDS, stage_names, wait_name
+from spanbench.analysis.table import Column, Figure, Table, Unit, rows_from
+from spanbench.tracer.tree import NO_PARENT
+
+SLOW_SHARE = 0.01
+BATCH_SIZE = "batch size"
+_MEDIAN_BAND = 0.05
+"""The queries this far either side of the median stand for it, as one alone is noisy."""
+_LEAST_QUERIES = 10
+_STALL = 3
+"""A batch that takes this many times the usual time for its size has stalled."""
+_LEAST_BATCHES = 5
+"""Of one size, for their median to be that size's usual time."""
+_MOST_CELLS = 5_000_000
+_TRACE_IDS = 3
+_COLUMNS = (
+    Column("name", "Cause"),
+    Column("kind", "Kind"),
+    Column("extra_ns", "Extra", Unit.NS),
+    Column("share", "Share", Unit.SHARE),
+    Column("slow_ns", "Slowest", Unit.NS),
+    Column("median_ns", "Median", Unit.NS),
+    Column("behind_ns", "Behind", Unit.NS, optional=True),
+    Column("queries", "Queries", Unit.COUNT, optional=True),
+    Column("trace_ids", "Trace ids", optional=True),
+)
+
+
+@dataclass(frozen=True)
+class _Costs:
+    names: list[str]
+    kinds: list[str]
+    spent_ns: Floats
+    """A row for each batch, and a column for each cause."""
+
+
+def tail_view(tree: SpanTree) -> Table:
+    queries = find_queries(tree)
+    if queries.count < _LEAST_QUERIES:
+        fix = "raise --trace-queries"
+        if tree.setting("scenario") == "Offline":
+            fix = "Offline is a single query, so use another --scenario"
+        raise ViewUnavailableError(
+            f"a tail needs {_LEAST_QUERIES} queries, and this trace has {queries.count}; {fix}"
+        )
+    order, reach = queries.by_latency(), int(queries.count * _MEDIAN_BAND)
+    slow = order[::-1][: math.ceil(queries.count * SLOW_SHARE)]
+    middle = order[queries.count // 2 - reach : queries.count // 2 + reach + 1]
+    causes = _Causes(tree, queries, middle)
+    # The few slowest are split one by one, to say which query had which cause.
+    each_ns, behind_ns = causes.of_each(slow)
+    slow_ns, median_ns = each_ns.mean(axis=0), causes.of_mean(middle)
+    extra_ns, culprit = slow_ns - median_ns, np.argmax(each_ns - median_ns, axis=1)
+    ids = [
+        dict.fromkeys(queries.trace_id(tree, query) for query in slow[culprit == cause])
+        for cause in range(len(causes.names))
+    ]
+    rows = rows_from(
+        name=causes.names,
+        kind=causes.kinds,
+        extra_ns=extra_ns,
+        share=ratios(extra_ns, float(extra_ns.sum())),
+        slow_ns=slow_ns,
+        median_ns=median_ns,
+        behind_ns=np.where(behind_ns > 0, behind_ns, np.nan),
+        queries=np.bincount(culprit, minlength=len(causes.names)),
+        trace_ids=[" ".join(list(found)[:_TRACE_IDS]) or None for found in ids],
+    )
+    notes = ["Times are means. Queries counts the slowest for which a cause was the largest."]
+    if behind_ns.any():
+        notes.append(
+            "Behind is the part of Slowest spent queueing while another query stalled there."
+        )
+    if queries.count * SLOW_SHARE < 3:
+        notes.append("So few slow queries may be chance; raise --trace-queries.")
+    if not tree.is_kind("layer").any():
+        notes.append("The trace has no layers to name; those come from --trace-level framework.")
+    return Table(
+        "tail",
+        "The slowest 1% of queries against the median one",
+        _COLUMNS,
+        [row for row in rows if row["slow_ns"] or row["median_ns"]],
+        figures=_figures(tree, queries, slow, middle),
+        notes=notes,
+    ).sorted_by("extra_ns")
+
+
+def _figures(tree: SpanTree, queries: Queries, slow: Ints, middle: Ints) -> list[Figure]:
+    sizes = tree.attribute("batch.size")[queries.batches][queries.longest_batch]
+    figures = [Figure("queries", "Queries", Unit.COUNT, queries.count)]
+    figures.append(Figure("slow_queries", "Slowest 1%", Unit.COUNT, len(slow)))
+    for key, title, chosen in (("slow", "Their", slow), ("median", "Median", middle)):
+        latency_ns, size = float(queries.latency_ns[chosen].mean()), float(sizes[chosen].mean())
+        figures.append(Figure(f"{key}_latency_ns", f"{title} latency", Unit.NS, latency_ns))
+        figures.append(Figure(f"{key}_batch_size", f"{title} batch size", Unit.NUMBER, size))
+    for key, query in (("median", middle[len(middle) // 2]), ("slowest", slow[0])):
+        title = f"{key.title()} trace"
+        figures.append(Figure(f"{key}_trace_id", title, Unit.TEXT, queries.trace_id(tree, query)))
+    return figures
+
+
+class _Causes:
+    """Its vectors have an entry for each cause inside a batch, then batch size, then waiting."""
+
+    def __init__(self, tree: SpanTree, queries: Queries, middle: Ints) -> None:
+        self._tree, self._queries = tree, queries
+        costs = _costs(tree, queries)
+        self.names = [*costs.names, BATCH_SIZE, wait_name(tree)]
+        self.kinds = [*costs.kinds, "batch", "wait"]
+        sizes = np.nan_to_num(tree.attribute("batch.size")[queries.batches], nan=1)
+        usual_ns = _usual_for_size(costs.spent_ns, sizes)
+        beyond_ns = costs.spent_ns - usual_ns
+        self._batch_ns = np.column_stack([costs.spent_ns, np.zeros((len(sizes), 2))])
+        if queries.count == len(queries.part_query):
+            # What a batch of this size always costs more is the size's doing, and no layer's.
+            typical = queries.longest_batch[middle]
+            reference = typical[np.argsort(sizes[typical])[len(typical) // 2]]
+            self._batch_ns[:, :-2] = beyond_ns + usual_ns[reference]
+            self._batch_ns[:, -2] = usual_ns.sum(axis=1) - usual_ns[reference].sum()
+        stalled = costs.spent_ns.sum(axis=1) > _STALL * usual_ns.sum(axis=1)
+        self._stalls = queries.batches[stalled]
+        # What share of a stalled batch's time is each cause's delay. Each worker serves its share
+        # of the queue, so one that stalls explains only that much of a wait.
+        excess_ns = np.maximum(beyond_ns[stalled], 0)
+        whole_ns = np.maximum(tree.duration_ns[self._stalls], excess_ns.sum(axis=1))
+        self._delay = excess_ns / whole_ns[:, None] / int(tree.setting("workers") or 1)
+
+    def of_mean(self, chosen: Ints) -> Floats:
+        queries = self._queries
+        behind_ns = self._behind_ns(chosen)
+        spent_ns: Floats = queries.batch_weights(chosen) @ self._batch_ns + behind_ns
+        spent_ns[-1] = queries.waited_ns[chosen].mean() - behind_ns.sum()
+        return spent_ns
+
+    def of_each(self, chosen: Ints) -> tuple[Floats, Floats]:
+        """A vector for each query, and how much of their mean was spent behind a stall."""
+        queries = self._queries
+        place = np.full(queries.count, -1)
+        place[chosen] = np.arange(len(chosen))
+        parts = np.flatnonzero(place[queries.part_query] >= 0)
+        behind_ns = np.array([self._behind_ns(chosen[[n]]) for n in range(len(chosen))])
+        each_ns = behind_ns.copy()
+        served_ns = self._batch_ns[queries.part_batch[parts]] * queries.part_weight[parts, None]
+        np.add.at(each_ns, place[queries.part_query[parts]], served_ns)
+        each_ns[:, -1] = queries.waited_ns[chosen] - behind_ns.sum(axis=1)
+        return each_ns, behind_ns.mean(axis=0)
+
+    def _behind_ns(self, chosen: Ints) -> Floats:
+        """The mean wait of these queries that was a stall in another's batch."""
+        start, end = self._tree.start_ns[self._stalls], self._tree.end_ns[self._stalls]
+        issued_ns = self._queries.issued_ns[chosen]
+        served_ns = issued_ns + self._queries.waited_ns[chosen].astype(np.int64)
+        waited_ns = _waiting_until(end, issued_ns, served_ns)
+        waited_ns -= _waiting_until(start, issued_ns, served_ns)
+        return np.append(np.maximum(waited_ns, 0) @ self._delay / len(chosen), [0, 0])
+
+
+def _waiting_until(moments_ns: Ints, issued_ns: Ints, served_ns: Ints) -> Ints:
+    """All the waiting that these queries had done by each moment."""
+    origin_ns = issued_ns.min()
+
+    def time_since(events_ns: Ints) -> Ints:
+        passed = np.searchsorted(events_ns := np.sort(events_ns), moments_ns)
+        before_ns = np.concatenate([[0], np.cumsum(events_ns - origin_ns)])
+        since_ns: Ints = passed * (moments_ns - origin_ns) - before_ns[passed]
+        return since_ns
+
+    return time_since(issued_ns) - time_since(served_ns)
+
+
+def _costs(tree: SpanTree, queries: Queries) -> _Costs:
+    batch = tree.nearest(tree.is_kind("batch"))
+    chosen = tree.is_kind(*STAGE_KINDS, "layer", "block") & (batch != NO_PARENT)
+    # A collection holds every thread's Python code still, whichever thread it is on.
+    collections = tree.is_kind("gc")
+    collecting = Cover(tree.start_ns[collections], tree.end_ns[collections])
+    held_ns = tree.without_children(collecting.within(tree.start_ns, tree.end_ns).astype(float))
+    held_ns = np.clip(held_ns, 0, tree.self_ns) * ~tree.is_kind("op", "launch")
+    chosen &= ~collections
+    own_ns = tree.gathered(tree.self_ns - held_ns, tree.nearest(chosen))
+    names = _cause_names(tree)
+    rows = Rows(tree, chosen, tree.kind.codes, names.codes)
+    # With a great many causes, the least ones are merged to bound the memory.
+    kept = np.argsort(-rows.sum(own_ns))[: max(20, _MOST_CELLS // len(queries.batches))]
+    column = np.full(rows.count, len(kept))
+    column[kept] = np.arange(len(kept))
+    width = len(kept) + 2
+    cell = np.searchsorted(queries.batches, batch[rows.spans]) * width + column[rows.row]
+    spent_ns = sums(cell, own_ns[rows.spans], len(queries.batches) * width).reshape(-1, width)
+    spent_ns[:, -1] = tree.gathered(held_ns, batch)[queries.batches]
+    first = rows.first[kept]
+    kinds = [kind if kind in ("layer", "block") else "stage" for kind in tree.kind.at(first)]
+    return _Costs([*map(str, names.at(first)), "(other)", GC], [*kinds, "stage", "gc"], spent_ns)
+
+
+def _cause_names(tree: SpanTree) -> Labels:
+    codes = np.zeros(tree.count, dtype=np.int64)
+    texts: list[str] = []
+    for kinds, labels in (
+        (STAGE_KINDS, stage_names(tree)),
+        (("layer",), layer_paths(tree)),
+        (("block",), tree.name),
+    ):
+        codes = np.where(tree.is_kind(*kinds), len(texts) + labels.codes, codes)
+        texts += labels.texts
+    return Labels(codes, texts)
+
+
+def _usual_for_size(spent_ns: Floats, sizes: Floats) -> Floats:
+    """For each batch, what one of its size usually spends on each cause."""
+    distinct, size_of, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+    usual_ns = np.array([np.median(spent_ns[size_of == n], axis=0) for n in range(len(distinct))])
+    common = np.flatnonzero(counts >= min(_LEAST_BATCHES, counts.max()))
+    for rare in np.setdiff1d(np.arange(len(distinct)), common):
+        # The only batch of its size may be the one that stalled. A larger batch should cost no
+        # more than in proportion.
+        near = common[np.argmin(np.abs(distinct[common] - distinct[rare]))]
+        most_ns = usual_ns[near] * max(1, distinct[rare] / distinct[near])
+        usual_ns[rare] = np.minimum(usual_ns[rare], most_ns)
+    found: Floats = usual_ns[size_of]
+    return found

@@ -1,0 +1,76 @@
+"""Framework tax: the model's time outside any operator or kernel."""
+
+import numpy as np
+
+from spanbench.analysis.grouping import Group, Rows, layer_paths
+from spanbench.analysis.intervals import Cover, Mask, ratios
+from spanbench.analysis.span_tree import GPU_WORK, SpanTree, ViewUnavailableError, unavailable
+from spanbench.analysis.table import Column, Figure, Table, Unit, rows_from
+from spanbench.conf.choices import TraceLevel
+from spanbench.tracer.tree import NO_PARENT
+
+_COLUMNS = (
+    Column("name", "Layer"),
+    Column("tax_ns", "Tax", Unit.NS),
+    Column("share", "Share", Unit.SHARE),
+    Column("self_ns", "Self", Unit.NS),
+    Column("tax_of_self", "Tax of self", Unit.SHARE),
+)
+
+
+def tax_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
+    operators, gpu_work = _operators(tree), tree.is_kind(*GPU_WORK)
+    if tree.on_accelerator and not gpu_work.any():
+        # Waiting for the GPU would pass for tax.
+        raise unavailable(tree.result, "GPU kernels", TraceLevel.SYSTEM)
+    if not (operators | gpu_work).any():
+        raise unavailable(tree.result, "operators", TraceLevel.LIBRARY)
+    calls = tree.model_calls & ~tree.is_kind("op", "launch")
+    if not calls.any():
+        raise ViewUnavailableError(
+            "this trace does not show where the model's calls start and end; record it with "
+            "torch.profiler.record_function around each call"
+        )
+    inside = tree.nearest(calls) != NO_PARENT
+    # The host is not to blame while it waits for the GPU, or for operators on another thread.
+    elsewhere = gpu_work | (operators & (tree.nearest(calls | tree.is_kind("batch")) == NO_PARENT))
+    cover = Cover(tree.start_ns[elsewhere], tree.end_ns[elsewhere])
+    waiting_ns = tree.without_children(cover.within(tree.start_ns, tree.end_ns).astype(float))
+    tax_ns = np.clip(tree.self_ns - waiting_ns, 0, tree.self_ns)
+    tax_ns *= inside & (tree.nearest(operators) == NO_PARENT)
+    model_ns, names = float(tree.total_ns[calls].sum()), layer_paths(tree, depth)
+    rows = Rows(tree, inside, names.codes)
+    found = rows_from(
+        name=names.at(rows.first),
+        tax_ns=rows.sum(tax_ns),
+        share=ratios(rows.sum(tax_ns), model_ns),
+        self_ns=rows.sum(tree.self_ns),
+        tax_of_self=ratios(rows.sum(tax_ns), rows.sum(tree.self_ns)),
+    )
+    total_ns = float(tax_ns.sum())
+    return Table(
+        "tax",
+        "Framework tax: model time outside any operator or kernel",
+        _COLUMNS,
+        found,
+        figures=[
+            Figure(
+                "tax_share", "Framework tax", Unit.SHARE, total_ns / model_ns if model_ns else None
+            ),
+            Figure("tax_ns", "In time", Unit.NS, total_ns),
+            Figure("model_ns", "Model time", Unit.NS, model_ns),
+        ],
+        notes=[
+            "Share is of model time. Part of the profiler's own cost falls between operators, so "
+            "the tax reads high when the trace's overhead is."
+        ],
+    ).sorted_by("tax_ns")
+
+
+def _operators(tree: SpanTree) -> Mask:
+    """Without PyTorch's events around a whole compiled or scripted graph, which hide its gaps."""
+    operators = tree.is_kind("op")
+    has_operators = tree.gathered(operators.astype(float), tree.parent) > 0
+    dispatched = np.array([*("::" in name for name in tree.name.texts), False])[tree.name.codes]
+    found: Mask = operators & (dispatched | ~has_operators)
+    return found

@@ -1,0 +1,250 @@
+"""The views by layer, operator and block: spans that nest, each with a total and a self time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spanbench.analysis import flops as flop_counts
+from spanbench.analysis.columns import ABSENT, Labels
+from spanbench.analysis.grouping import Group, Rows, inherited, layer_paths
+from spanbench.analysis.intervals import Floats, Ints, Mask, quantiles, ratios, sums
+from spanbench.analysis.span_tree import GPU_WORK, SpanTree, ViewUnavailableError, unavailable
+from spanbench.analysis.table import Column, Figure, Table, Unit, rows_from
+from spanbench.conf.choices import TraceLevel
+from spanbench.tracer.tree import NO_PARENT
+
+_MEASURES = (
+    Column("calls", "Calls", Unit.COUNT),
+    Column("total_ns", "Total", Unit.NS),
+    Column("self_ns", "Self", Unit.NS),
+    Column("share", "Share", Unit.SHARE),
+    Column("device_ns", "GPU", Unit.NS),
+    Column("median_self_ns", "Median self", Unit.NS, optional=True),
+    Column("flops_per_s", "Achieved", Unit.FLOPS_PER_S, optional=True),
+    Column("flops", "FLOPs", Unit.FLOPS, optional=True),
+)
+_TOTAL_FLOPS = Column("total_flops", "Total FLOPs", Unit.FLOPS, optional=True)
+
+
+@dataclass(frozen=True)
+class _Selection:
+    kind: str
+    noun: str
+    heading: str
+    chosen: Mask
+    frames: Mask
+    """The spans whose time the shares are of."""
+    names: Labels
+    types: Labels | None = None
+    shapes: tuple[str, Labels] | None = None
+    by_shape: bool = False
+
+
+def layer_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
+    chosen = tree.is_kind("layer") & tree.in_model
+    if not chosen.any():
+        raise unavailable(tree.result, "layers", TraceLevel.FRAMEWORK)
+    names, types = layer_paths(tree, depth), tree.text_attribute("layer.type")
+    if depth is not None:
+        # A deeper layer counts for the one above it, or stands in for a container never called.
+        shallow = np.array([path.count(".") < depth for path in tree.layer.texts])[tree.layer.codes]
+        caller = np.append(names.codes, ABSENT)[tree.above(chosen)]
+        chosen &= shallow | (caller != names.codes)
+        types = inherited(types, np.where(shallow, np.arange(tree.count), NO_PARENT))
+    title, shapes = _shapes(tree, group)
+    # A layer has no shapes of its own, so it shows those of its first operator.
+    first = np.where(shapes.codes != ABSENT, np.arange(tree.count), np.inf)
+    first = np.nan_to_num(tree.with_descendants(first, np.minimum), posinf=NO_PARENT)
+    heading, shapes = "Layer", inherited(shapes, first.astype(np.int64))
+    if group is Group.TYPE and (types.codes[chosen] == ABSENT).all():
+        raise ViewUnavailableError(
+            "these layers have no types, as a graph keeps only their names; try --by op"
+        )
+    by_type = group is not Group.NAME and bool((types.codes[chosen] != ABSENT).any())
+    if by_type:
+        codes = np.where(types.codes == ABSENT, len(types.texts) + names.codes, types.codes)
+        heading, names = "Type", Labels(codes, types.texts + names.texts)
+    return _table(
+        tree,
+        _Selection(
+            "layer",
+            "layer",
+            heading,
+            chosen,
+            tree.model_calls,
+            names,
+            None if by_type else types,
+            (title, shapes),
+            group is Group.SHAPE,
+        ),
+    )
+
+
+def op_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
+    chosen = tree.is_kind("op") & tree.in_model
+    if not chosen.any():
+        raise unavailable(tree.result, "operators", TraceLevel.LIBRARY)
+    heading, names = "Operator", tree.name
+    if group is Group.LAYER:
+        heading, names = "Layer", layer_paths(tree, depth)
+    elif depth is not None:
+        chosen = _to_depth(tree, chosen, depth)
+    shapes, by_shape = _shapes(tree, group), group is Group.SHAPE
+    return _table(
+        tree,
+        _Selection(
+            "op", "operator", heading, chosen, tree.model_calls, names, None, shapes, by_shape
+        ),
+    )
+
+
+def block_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
+    chosen, frames = tree.is_kind("block", "step"), tree.model_calls
+    in_batch = tree.nearest(batches := tree.is_kind("batch")) != NO_PARENT
+    if (chosen & in_batch & ~tree.in_model).any():
+        frames = batches
+    chosen &= tree.nearest(frames) != NO_PARENT
+    if not chosen.any():
+        # A graph's blocks are derived from its operators.
+        graph = tree.setting("backend") in ("tensorflow", "jax")
+        error = unavailable(
+            tree.result, "blocks", TraceLevel.FRAMEWORK if graph else TraceLevel.MODEL
+        )
+        raise ViewUnavailableError(
+            f'{error}. Name a region of the model as `with spanbench.block("name"):`'
+        )
+    if depth is not None:
+        chosen = _to_depth(tree, chosen, depth)
+    return _table(tree, _Selection("block", "block", "Block", chosen, frames, tree.name))
+
+
+def model_figures(tree: SpanTree) -> list[Figure]:
+    """Calls and samples are unknown in a trace that does not mark the model's calls."""
+    calls = int((tree.model_calls & tree.is_kind("predict")).sum())
+    samples = int(np.nansum(tree.attribute("batch.size")[tree.is_kind("batch")]))
+    return [
+        Figure("model_ns", "Model time", Unit.NS, float(tree.total_ns[tree.model_calls].sum())),
+        Figure("model_calls", "Model calls", Unit.COUNT, calls or None),
+        Figure("samples", "Samples", Unit.COUNT, samples or None),
+    ]
+
+
+def _table(tree: SpanTree, selection: _Selection) -> Table:
+    chosen, keys = selection.chosen, [selection.names.codes]
+    shapes_title, shapes = selection.shapes or ("Shapes", None)
+    if shapes and selection.by_shape:
+        keys.append(shapes.codes)
+    rows, owner = Rows(tree, chosen, *keys), tree.nearest(chosen)
+    outermost, self_ns = rows.outermost(), tree.gathered(tree.self_ns, owner)
+    frames_ns = float(tree.total_ns[selection.frames].sum())
+    flops = flop_counts.count_flops(tree)
+    total_flops = tree.with_descendants(flops.counted) * outermost
+    calls, median_self_ns = _calls(tree, rows, selection.kind, self_ns)
+    nothing = [None] * rows.count
+    found = rows_from(
+        name=selection.names.at(rows.first),
+        calls=calls,
+        total_ns=rows.sum(tree.total_ns * outermost),
+        self_ns=rows.sum(self_ns),
+        share=ratios(rows.sum(self_ns), frames_ns),
+        device_ns=rows.sum_if_any(tree.with_descendants(tree.device_ns) * outermost),
+        median_self_ns=median_self_ns,
+        flops_per_s=_rates(tree, rows, flops, outermost, total_flops),
+        flops=rows.sum_if_any(tree.gathered(flops.counted, owner)),
+        total_flops=rows.sum_if_any(total_flops),
+        type=rows.commonest(selection.types) if selection.types else nothing,
+        shapes=rows.commonest(shapes) if shapes else nothing,
+    )
+    described = [
+        Column("type", "Type", optional=True),
+        Column("shapes", shapes_title, optional=True),
+    ]
+    columns = [Column("name", selection.heading), *_MEASURES, *described, _TOTAL_FLOPS]
+    if selection.by_shape:
+        columns.remove(described[1])
+        columns.insert(1, Column("shapes", shapes_title))
+    outside_ns = max(0.0, frames_ns - float(self_ns.sum()))
+    figures = [
+        *model_figures(tree),
+        Figure("outside_ns", f"Outside any {selection.noun}", Unit.NS, outside_ns),
+        Figure("flops", "FLOPs", Unit.FLOPS, float(flops.counted[tree.in_model].sum()) or None),
+    ]
+    return Table(
+        selection.kind,
+        f"Time by {selection.noun}",
+        columns,
+        found,
+        figures=figures,
+        notes=_notes(tree, selection, bool(total_flops.any())),
+    ).sorted_by("self_ns")
+
+
+def _calls(tree: SpanTree, rows: Rows, kind: str, self_ns: Floats) -> tuple[Ints, Floats]:
+    """How many calls each row has, and the median self time of one."""
+    spans, call = rows.spans, np.arange(tree.count)
+    if kind == "op":
+        # An operator that passes its work to an overload of the same name is one call.
+        repeats = tree.is_kind("op") & (tree.name.codes == tree.name.codes[tree.parent])
+        call = tree.nearest(~repeats | (tree.parent == NO_PARENT))
+    elif (derived := tree.flag("derived")).any():
+        # A compiler may spread a layer's operators out, so its spans in a model call are one call.
+        pieces = Rows(tree, derived, tree.nearest(tree.model_calls), tree.name.codes)
+        call[pieces.spans] = pieces.first[pieces.row]
+    _, first, number = np.unique(
+        rows.row * tree.count + call[spans], return_index=True, return_inverse=True
+    )
+    row_of_call, call_ns = rows.row[first], sums(number, self_ns[spans], len(first))
+    calls = np.bincount(row_of_call, minlength=rows.count)
+    return calls, quantiles(row_of_call, call_ns, rows.count, 0.5)
+
+
+def _rates(
+    tree: SpanTree, rows: Rows, flops: flop_counts.Flops, outermost: Mask, total_flops: Floats
+) -> Floats:
+    """FLOP/s over a row's whole time, or for an operator over the calls that have a count."""
+    if not tree.is_kind("op")[rows.first[0]]:
+        return 1e9 * ratios(rows.sum_if_any(total_flops), rows.sum(flops.work_ns * outermost))
+    credited = flop_counts.credited_to_workers(tree, flops)
+    own, lent = total_flops > 0, outermost & (total_flops == 0) & (credited.counted > 0)
+    # A helper that was held up now and then did not do the work.
+    lent[rows.spans] &= (rows.sum(lent) > rows.sum(outermost) / 2)[rows.row]
+    return 1e9 * ratios(
+        rows.sum_if_any(total_flops + credited.counted * lent),
+        rows.sum(flops.work_ns * own + credited.work_ns * lent),
+    )
+
+
+def _shapes(tree: SpanTree, group: Group) -> tuple[str, Labels]:
+    for side in ("input", "output"):
+        if (shapes := tree.text_attribute(f"op.{side}_shapes")).texts:
+            return f"{side.title()} shapes", shapes
+    if group is Group.SHAPE:
+        raise unavailable(tree.result, "operator shapes", TraceLevel.LIBRARY)
+    return "Shapes", shapes
+
+
+def _to_depth(tree: SpanTree, chosen: Mask, depth: int) -> Mask:
+    deeper = chosen.copy()
+    while depth and deeper.any():
+        deeper &= ~tree.outermost(deeper)
+        depth -= 1
+    return chosen & ~deeper
+
+
+def _notes(tree: SpanTree, selection: _Selection, has_flops: bool) -> list[str]:
+    noun, whole = selection.noun, "model" if selection.frames is tree.model_calls else "batch"
+    notes = [f"Self leaves out the {noun}s inside; Share is Self over {whole} time."]
+    if tree.is_kind(*GPU_WORK).any():
+        notes.append("Total and Self are the host's time. GPU is the work launched within Total.")
+    elif tree.on_accelerator:
+        notes.append(
+            "These are the host's times to launch work; --trace-level system adds the GPU's."
+        )
+    if (tree.duration_ns > 1.01 * tree.total_ns + 2000)[selection.chosen].any():
+        notes.append(f"Where {noun}s ran at the same moment, they split it equally.")
+    if has_flops:
+        notes.append(flop_counts.NOTE)
+    framed = tree.nearest(selection.frames | tree.is_kind("load")) != NO_PARENT
+    if strays := int((tree.is_kind(selection.kind) & ~framed).sum()):
+        notes.append(f"Left out, being on other threads or outside the model: {strays:,} spans.")
+    return notes

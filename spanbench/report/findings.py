@@ -1,0 +1,249 @@
+"""What matters most in a run, in plain words: each finding has its number and what to try."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from spanbench.analysis.grouping import MODEL, NO_LAYER
+from spanbench.analysis.scored import scored_waiting
+from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
+from spanbench.analysis.stage_view import BATCHING, GC, POSTPROCESS, QUEUE
+from spanbench.analysis.table import Column, Table, Unit
+from spanbench.analysis.tail_view import BATCH_SIZE
+from spanbench.analysis.views import Group, View, describe_source, view
+from spanbench.report.console import print_wrapped, printable
+from spanbench.report.units import duration_ns, percent, size_bytes
+from spanbench.store.run_folder import Run
+
+MOST = 5
+_NAME_LENGTH = 80
+_SPIKE_BYTES = 50e6
+_LESS_WAITING = "Lower --qps, or raise --max-batch-size or --workers."
+_LESS_GARBAGE = (
+    "Make fewer Python objects in each call, or call gc.freeze() once the model is built."
+)
+_STAGE_LIMITS = {
+    POSTPROCESS: (0.2, "Return less from the model, or move the post-processing into it."),
+    BATCHING: (0.2, "The model is small beside the cost of serving a call; try larger batches."),
+    GC: (0.05, _LESS_GARBAGE),
+}
+_COLUMNS = (
+    Column("finding", "Finding"),
+    Column("advice", "Try"),
+    Column("value", "Value", Unit.NUMBER),
+    Column("unit", "Unit"),
+    Column("view", "View"),
+)
+_Views = Callable[..., Table]
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    advice: str
+    value: float
+    unit: Unit
+    view: View | None
+    """Where to see more."""
+    weight: float
+    """Roughly, the share of time at stake, which ranks it."""
+
+
+def findings(run: Run, tree: SpanTree | None) -> list[Finding]:
+    """The weightiest first."""
+    found = list(_scored_waiting(run))
+    if tree is not None:
+
+        @cache
+        def views(by: View, group: Group | None = None) -> Table:
+            return view(tree, by, group)
+
+        for look in (_stages, _tail, _layer, _block, _operator, _tax, _gpu, _memory):
+            with suppress(ViewUnavailableError):
+                found += look(tree, views)
+    return sorted(found, key=lambda finding: -finding.weight)[:MOST]
+
+
+def findings_table(run: Run, found: list[Finding]) -> Table:
+    rows = [
+        {
+            "finding": each.text,
+            "advice": each.advice,
+            "value": each.value,
+            "unit": each.unit.value,
+            "view": each.view and each.view.value,
+        }
+        for each in found
+    ]
+    source, notes = describe_source(run), []
+    if run.trace is None:
+        source = source if run.performance else ""
+        notes.append("To see where the time goes, run it again with --trace-level library.")
+    elif not found:
+        notes.append("Nothing stands out. --by shows each view in full.")
+    return Table("findings", "Findings", _COLUMNS, rows, source, notes=notes)
+
+
+def print_findings(console: Console, table: Table) -> None:
+    """As sentences, which a table's cells would cut."""
+    console.print()
+    if table.rows:
+        console.print(Text(table.title, "bold"))
+        print_wrapped(console, Text(table.source, "dim"))
+    for number, row in enumerate(table.rows, start=1):
+        console.print()
+        print_wrapped(console, Padding.indent(Text(f"{number}. {printable(row['finding'])}"), 2))
+        more = f" See --by {row['view']}." if row["view"] else ""
+        print_wrapped(console, Padding.indent(Text(row["advice"] + more, "dim"), 5))
+    if table.rows and table.notes:
+        console.print()
+    for note in table.notes:
+        print_wrapped(console, Text(note))
+
+
+def _share(text: str, advice: str, share: float, by: View | None, scale: float = 1) -> Finding:
+    return Finding(text, advice, share, Unit.SHARE, by, share * scale)
+
+
+def _named(name: str) -> str:
+    return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
+
+
+def _waiting_advice(run_delay_ms: object) -> str:
+    return (
+        "Lower --max-batch-delay-ms or --qps, or raise --workers."
+        if run_delay_ms
+        else _LESS_WAITING
+    )
+
+
+def _scored_waiting(run: Run) -> Iterator[Finding]:
+    if (share := scored_waiting(run)) is not None and share >= 0.3:
+        text = (
+            f"In the scored pass, each batch's oldest query spent {percent(share)} of its latency "
+            "in the queue."
+        )
+        delay = run.config.get("max_batch_delay_ms")
+        by = View.STAGE if run.trace else None
+        yield _share(text, _waiting_advice(delay and delay.value), share, by, scale=2)
+
+
+def _stages(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    for row in views(View.STAGE).rows:
+        least, advice = _STAGE_LIMITS.get(row["name"], (None, ""))
+        if least and (share := row["share"]) and share >= least:
+            text = f"{row['name'].capitalize()} takes {percent(share)} of the mean query's latency."
+            yield _share(text, advice, share, View.STAGE)
+
+
+def _tail(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    table = views(View.TAIL)
+    slow_ns, median_ns = table.figure("slow_latency_ns"), table.figure("median_latency_ns")
+    # One slow query is as likely the machine's doing as the model's.
+    if table.figure("slow_queries") < 2 or slow_ns < 2 * median_ns or not median_ns:
+        return
+    row, ratio = table.rows[0], slow_ns / median_ns
+    text = (
+        f"The slowest 1% of queries take {duration_ns(slow_ns)}, {ratio:.1f} times the median's "
+        f"{duration_ns(median_ns)}"
+    )
+    cause = {QUEUE: "queueing", BATCH_SIZE: "larger batches"}.get(row["name"], _named(row["name"]))
+    cause = f"{row['kind']} {cause}" if row["kind"] in ("layer", "block") else cause
+    advice = {
+        QUEUE: _waiting_advice(float(tree.setting("max_batch_delay_ms") or 0)),
+        BATCH_SIZE: "Lower --max-batch-size, or raise --workers.",
+        GC: _LESS_GARBAGE,
+    }.get(row["name"], "Look there for work that only some calls do: a cache miss, a lock or I/O.")
+    if row["share"] >= 0.5:
+        text += f"; {cause} accounts for {percent(row['share'])} of the difference."
+    else:
+        text += ", with no one cause."
+        advice = "Check that nothing else was running on the machine."
+    weight = (1 - 1 / ratio) * min(1, row["share"])
+    yield Finding(text, advice, ratio, Unit.RATIO, View.TAIL, weight)
+
+
+def _layer(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    advice = "Speed it up first: make it smaller, or try a lower --dtype or another --backend."
+    if tree.on_accelerator:
+        rows, by, whole = views(View.KERNEL, Group.LAYER).rows, View.KERNEL, "the GPU's busy time"
+    else:
+        rows, by, whole = views(View.LAYER).rows, View.LAYER, "model time"
+    rows = [row for row in rows if row["name"] not in (MODEL, NO_LAYER)]
+    if len(rows) > 1 and (share := rows[0]["share"]) and share >= 0.15:
+        yield _share(
+            f"Layer {_named(rows[0]['name'])} takes {percent(share)} of {whole}.", advice, share, by
+        )
+    elif rows and not tree.on_accelerator:
+        row = views(View.LAYER, Group.TYPE).rows[0]
+        if (share := row["share"]) and share >= 0.3:
+            text = f"{_named(row['name'])} layers take {percent(share)} of model time together."
+            advice = "No one layer stands out; try a lower --dtype or another --backend."
+            yield _share(text, advice, share, View.LAYER, scale=0.8)
+
+
+def _block(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    table = views(View.BLOCK)
+    row = table.rows[0]
+    # A block around the whole call says nothing, and on a GPU its time is only the host's.
+    if not tree.on_accelerator and 0.3 <= (share := row["share"] or 0) < 0.95:
+        text = f"Block {_named(row['name'])} takes {percent(share)} of the time."
+        yield _share(text, "Name regions inside it to narrow that down.", share, View.BLOCK, 0.8)
+
+
+def _operator(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    if not tree.on_accelerator and (share := (row := views(View.OP).rows[0])["share"] or 0) >= 0.25:
+        text = f"Operator {_named(row['name'])} takes {percent(share)} of model time."
+        advice = "Find its costly shapes with --group shape; try more --threads or a lower --dtype."
+        yield _share(text, advice, share, View.OP, scale=0.9)
+
+
+def _tax(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    table = views(View.TAX)
+    if (share := table.figure("tax_share") or 0) < 0.25:
+        return
+    text = f"{percent(share)} of model time is outside any operator or kernel"
+    advice = "Use larger batches, so that the framework's cost for each call is shared."
+    if tree.setting("backend") == "pytorch":
+        advice = "Try --option compile=true, larger batches, or --backend onnxruntime."
+    if (row := table.rows[0])["name"] not in (MODEL, NO_LAYER) and row["share"] > 0.6 * share:
+        text += f", most of it in layer {_named(row['name'])}"
+        advice = "Look in that layer for Python code, waiting or I/O."
+    yield _share(text + ".", advice, share, View.TAX)
+
+
+def _gpu(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    table = views(View.KERNEL)
+    idle = table.figure("idle_share") or 0
+    if idle >= 0.3:
+        text = f"The GPU is idle for {percent(idle)} of the time, waiting for the host."
+        yield _share(text, "Use larger batches, or CUDA graphs.", idle, View.KERNEL)
+    if (copying := sum(row["share"] or 0 for row in table.rows if row["kind"] == "memcpy")) >= 0.2:
+        text = f"Copies take {percent(copying)} of the GPU's busy time."
+        advice = "Keep data on the GPU, send smaller types, or copy from pinned memory."
+        yield _share(text, advice, copying, View.KERNEL, scale=1 - idle / 2)
+    row = next((row for row in table.rows if row["kind"] == "kernel"), None)
+    if row and (share := row["share"] or 0) >= 0.2:
+        text = f"Kernel {_named(row['name'])} takes {percent(share)} of the GPU's busy time"
+        advice = "Find who launches it with --group op; a lower --dtype may pick a faster one."
+        if row["occupancy"] is not None:
+            text += f", at an estimated occupancy of {percent(row['occupancy'])}"
+        yield _share(text + ".", advice, share, View.KERNEL, scale=1 - idle / 2)
+
+
+def _memory(tree: SpanTree, views: _Views) -> Iterator[Finding]:
+    table = views(View.MEMORY)
+    row, call_bytes = table.rows[0], table.figure("call_peak_bytes")
+    own_bytes = min(row["allocated_bytes"], row["peak_bytes"] or 0)
+    if own_bytes >= max(_SPIKE_BYTES, (call_bytes or 0) / 2) and row["name"] != NO_LAYER:
+        text = (
+            f"{table.columns[0].title} {_named(row['name'])} raises memory in use by "
+            f"{size_bytes(row['peak_bytes'])}; a whole call's peak is {size_bytes(call_bytes)}."
+        )
+        advice = "Work in place or in chunks there, or lower --max-batch-size."
+        yield Finding(text, advice, row["peak_bytes"], Unit.BYTES, View.MEMORY, 0.5)
