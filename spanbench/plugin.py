@@ -2,6 +2,16 @@
 
 from spanbench.accuracy.base import Score, Scorer
 from spanbench.agents.base import Agent, Backend, ModelRequest
+from spanbench.agents.steps import GenerationSteps
 from spanbench.datasets.base import Dataset, DatasetRequest
 
-__all__ = ["Agent", "Backend", "Dataset", "DatasetRequest", "ModelRequest", "Score", "Scorer"]
+__all__ = [
+    "Agent",
+    "Backend",
+    "Dataset",
+    "DatasetRequest",
+    "GenerationSteps",
+    "ModelRequest",
+    "Score",
+    "Scorer",
+]

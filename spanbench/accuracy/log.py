@@ -1,27 +1,65 @@
-"""LoadGen's accuracy log, read a line at a time so that its size does not matter."""
+"""LoadGen's accuracy log, read an entry at a time so that its size does not matter."""
 
+import binascii
+import codecs
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from spanbench.errors import InputError
+
+_CHUNK_BYTES = 1 << 20
+_FIRST_ENTRY = re.compile(rb"\s*\[\s*(?=\{)")
+_NEXT_ENTRY = re.compile(rb"\s*,\s*(?=\{)")
+_DATA = re.compile(rb'"data"\s*:\s*"')
 
 
 def read_responses(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each entry's sample index and response bytes, in the order logged."""
-    closed = False
-    with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            if not (text := line.strip()):
-                continue
-            closed = text.endswith(b"]")
-            if not (text := text.strip(b"[],")):
-                continue
-            try:
-                entry = json.loads(text)
-                response = int(entry["qsl_idx"]), bytes.fromhex(entry["data"])
-            except (ValueError, KeyError, TypeError):
-                raise InputError(f"{path}, line {number} is not a whole log entry") from None
-            yield response
-    if not closed:
-        raise InputError(f"{path} is cut off: it does not end with ']'")
+    try:
+        with path.open("rb") as file:
+            yield from _entries(file, path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _entries(file: BinaryIO, path: Path) -> Iterator[tuple[int, bytes]]:
+    """Entries hold no nested object, so each ends at the next `}`, however lines are laid out."""
+    buffer = bytearray(file.read(_CHUNK_BYTES).removeprefix(codecs.BOM_UTF8))
+    if not re.match(rb"\s*\[\s*(\{|\]|$)", buffer):
+        raise InputError(f"{path} is not an accuracy log; give LoadGen's mlperf_log_accuracy.json")
+    before_entry, line, start, searched = _FIRST_ENTRY, 1, 0, 0
+    while True:
+        if not (end := buffer.find(b"}", searched) + 1):
+            del buffer[:start]
+            start, searched = 0, len(buffer)
+            if not (chunk := file.read(_CHUNK_BYTES)):
+                break
+            buffer += chunk
+            continue
+        gap = before_entry.match(buffer, start)
+        if not gap or not (entry := _parse(buffer, gap.end(), end)):
+            line += buffer.count(b"\n", start, gap.end() if gap else start)
+            raise InputError(f"{path}, line {line} is not a whole log entry")
+        line += buffer.count(b"\n", start, end)
+        before_entry, start, searched = _NEXT_ENTRY, end, end
+        yield entry
+    if not re.fullmatch(rb"\s*\]\s*" if before_entry is _NEXT_ENTRY else rb"\s*\[\s*\]\s*", buffer):
+        line += buffer.rstrip().count(b"\n")
+        raise InputError(f"{path} is cut off at line {line}: it does not end with a whole list")
+
+
+def _parse(buffer: bytearray, start: int, end: int) -> tuple[int, bytes] | None:
+    """The data can be a hundred megabytes of hex, so it is decoded where it lies."""
+    if not (data := _DATA.search(buffer, start, end)):
+        return None
+    try:
+        data_end = buffer.index(b'"', data.end(), end)
+        index = json.loads((buffer[start : data.end()] + buffer[data_end:end]).decode())["qsl_idx"]
+        with memoryview(buffer) as view:
+            response = binascii.a2b_hex(view[data.end() : data_end])
+    except (ValueError, KeyError):
+        return None
+    return (index, response) if type(index) is int else None

@@ -1,28 +1,33 @@
 """Top-1, as MLCommons' `accuracy-imagenet.py` scores it."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from spanbench.accuracy.base import Score
+from spanbench.accuracy.base import Responses, Score, first_answers, wrong_size
+from spanbench.datasets.base import Array
 from spanbench.datasets.classification import RESPONSE_DTYPE, Classification
 from spanbench.errors import InputError
 
 
-def score(dataset: Classification, responses: Iterable[tuple[int, bytes]]) -> Score:
-    correct: dict[int, bool] = {}
-    for index, response in responses:
-        if not 0 <= index < len(dataset):
-            raise InputError(f"the log has sample {index}, but the data set has {len(dataset)}")
+def score(dataset: Classification, responses: Responses) -> Score:
+    return score_classes(dataset.labels, responses)
+
+
+def score_classes(labels: Array, responses: Responses) -> Score:
+    good = total = 0
+    for index, response in first_answers(labels, responses):
         if len(response) != RESPONSE_DTYPE.itemsize:
+            raise wrong_size(index, response, "one float32 class")
+        answer = float(np.frombuffer(response, RESPONSE_DTYPE)[0])
+        # An int32 has the same size, and reads as a tiny fraction.
+        if not answer.is_integer():
             raise InputError(
-                f"the response to sample {index} has {len(response)} bytes, not one float32 class"
+                f"the response to sample {index} is {answer:g}, not a class number; "
+                "check --response-dtype"
             )
-        # MultiStream repeats samples to fill its last query. The first answer counts.
-        if index not in correct:
-            correct[index] = np.frombuffer(response, RESPONSE_DTYPE)[0] == dataset.labels[index]
-    if not correct:
-        raise InputError("the accuracy log has no responses")
-    good, total = int(sum(correct.values())), len(correct)
+        good, total = good + int(answer == labels[index]), total + 1
+    return top1_score(good, total)
+
+
+def top1_score(good: int, total: int) -> Score:
     percent = 100 * good / total
     return Score(total, {"top1": percent}, f"accuracy={percent:.3f}%, good={good}, total={total}")

@@ -16,10 +16,19 @@ def _on_use(agent_class: str) -> Callable[[ModelRequest], Agent]:
 
 PYTORCH = Backend(
     _on_use("spanbench.agents.pytorch:PyTorchAgent"),
-    formats=("definition", "factory", "huggingface", "pt2", "torchscript", "torch-pickle"),
+    formats=(
+        "definition",
+        "factory",
+        "huggingface",
+        "pt2",
+        "torchscript",
+        "torch-pickle",
+        "unet3d",
+    ),
     requires=("torch",),
     extra="torch",
     options=("compile", "channels_last"),
+    generates=True,
 )
 ONNXRUNTIME = Backend(
     _on_use("spanbench.agents.onnxruntime:OnnxRuntimeAgent"),

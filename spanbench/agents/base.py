@@ -61,6 +61,10 @@ class Backend:
     """The spanbench extra that installs them."""
     options: tuple[str, ...] = ()
     """The keys that `--option` may set."""
+    generates: bool = False
+    """Whether it honours `model.generation`. Its `predict` then takes token ids and their mask,
+    tells a `GenerationSteps` of each step, and returns the new tokens and each row's count of them.
+    """
 
 
 class LevelUnavailableError(Exception):

@@ -8,6 +8,7 @@ from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source
 from spanbench.conf.registry import load_plugin, missing_modules, registered, require
 from spanbench.errors import InputError, unknown_name
 from spanbench.models.factory import packages_of
+from spanbench.models.options import MODEL_OPTIONS
 from spanbench.models.reference import source_format
 from spanbench.models.to_onnx import CONVERTIBLE_FORMATS
 
@@ -29,6 +30,8 @@ def can_run(name: str, manifest: Manifest) -> bool:
     """Whether the backend has a route to the model, installed or not."""
     if (source := manifest.source_for(name)) is None:
         return False
+    if manifest.generation and not get_backend(name).generates:
+        return False
     formats, model_format = get_backend(name).formats, source_format(source)
     return model_format in formats or ("onnx" in formats and model_format in CONVERTIBLE_FORMATS)
 
@@ -37,7 +40,8 @@ def choose_backend(manifest: Manifest, asked: str | None) -> tuple[str | None, S
     """The backend and its source. The backend is None until a factory has shown what it makes."""
     for name in manifest.sources.keys() - {ANY_BACKEND, *backend_names()}:
         raise InputError(f"sources.{name}: {unknown_name('backend', name, backend_names())}")
-    if asked is None and (source := manifest.sources.get(ANY_BACKEND)) and source.factory:
+    source = manifest.sources.get(ANY_BACKEND)
+    if asked is None and source and source.factory and not manifest.generation:
         source_format(source)
         return None, source
     name = asked or _first_able(manifest)
@@ -74,12 +78,18 @@ def other_likely_backends(inferred: str) -> list[str]:
 def check_backend(name: str, options: Mapping[str, str]) -> None:
     backend = get_backend(name)
     require(backend.requires, extra=backend.extra, needed_by=f"the {name} backend")
-    for key in options.keys() - set(backend.options):
-        raise InputError(f"--option: {unknown_name(f'{name} option', key, backend.options)}")
+    known = (*backend.options, *MODEL_OPTIONS)
+    for key in options.keys() - set(known):
+        raise InputError(f"--option: {unknown_name(f'{name} option', key, known)}")
 
 
 def _first_able(manifest: Manifest) -> str:
     able = [name for name in backend_names() if can_run(name, manifest)]
+    if not able and manifest.generation:
+        raise InputError(
+            f"no backend generates text with {manifest.name}; give a Transformers model: "
+            "hf:ORG/NAME, its folder, or a factory that returns it"
+        )
     if not able:
         raise InputError(
             f"no backend loads {manifest.name}; give an ONNX, torch.export, TorchScript, .keras, "

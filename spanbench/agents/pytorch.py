@@ -4,13 +4,14 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from spanbench.agents.base import LevelUnavailableError, ModelRequest
 from spanbench.agents.devices import choose_device, device_name, require_cuda_for_tf32
 from spanbench.agents.options import one_of, switch
+from spanbench.agents.pytorch_generation import Generator
 from spanbench.agents.pytorch_layers import traced_layers
 from spanbench.agents.pytorch_operators import KinetoProfiler, recording_record_functions
 from spanbench.agents.pytorch_precision import product_dtype
@@ -21,6 +22,10 @@ from spanbench.models.calling import find_tensors
 from spanbench.models.torch_module import bind_torch_inputs, load_torch_model, weights_dtype
 from spanbench.tracer.recorder import Recorder
 from spanbench.tracer.regions import hooks
+
+if TYPE_CHECKING:
+    from spanbench.agents.gradients import GradientJob
+    from spanbench.store.gradients import Gradients
 
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _COMPILE_SWITCH = {"true": "default", "1": "default", "false": None, "0": None}
@@ -66,13 +71,21 @@ class PyTorchAgent:
             # Past this limit, PyTorch would go back to eager mode with only a warning.
             torch._dynamo.config.recompile_limit = _MAX_COMPILED_SHAPES
             torch._dynamo.config.accumulated_recompile_limit = _MAX_COMPILED_SHAPES
-        self._call = bind_torch_inputs(self._model, artifact, self._compiled())
+        self._generator = None
+        if artifact.generation is None:
+            self._call = bind_torch_inputs(self._model, artifact, self._compiled())
+        elif self.compiles_per_shape:
+            raise InputError("generation would compile at every step; drop --option compile")
+        else:
+            self._generator = Generator(self._model, artifact.generation, self._device)
 
     def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
         if self._accelerator:
             # The current device is per thread.
             self._accelerator.set_device(self._device)
         with torch.inference_mode():
+            if self._generator:
+                return self._generator.generate(inputs)
             output = self._call(*[self._to_device(array) for array in inputs])
             tensors = find_tensors(output, torch.Tensor)
             if tensors and all(tensor.device != self._device for tensor in tensors):
@@ -105,6 +118,15 @@ class PyTorchAgent:
 
     def operator_profiler(self, scratch: Path) -> KinetoProfiler:
         return KinetoProfiler(self.predict, compiled=self.compiles_per_shape)
+
+    def time_gradients(self, inputs: Sequence[Array], job: "GradientJob") -> "Gradients":
+        from spanbench.agents.pytorch_gradients import time_gradients
+
+        if self._generator:
+            raise InputError("--backward: generation has no gradients; give hf:ORG/NAME instead")
+        if self.compiles_per_shape:
+            raise InputError("--backward: a compiled graph hides its layers; do not compile it")
+        return time_gradients(self._model, self._call, list(map(self._to_device, inputs)), job)
 
     def _compiled(self) -> Callable[..., Any] | None:
         if self._compile_mode is None:

@@ -1,13 +1,21 @@
 """The TOML description of a model. The built-in models are manifests in `manifests/`."""
 
-import tomllib
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, StrictInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from spanbench.conf.settings import Input
-from spanbench.conf.text_files import read_text
+from spanbench.conf.tasks import Detection, Generation
+from spanbench.conf.text_files import read_toml
 from spanbench.conf.validation import Checked, first_problem
 from spanbench.errors import InputError, unknown_name
 
@@ -46,6 +54,7 @@ class Source(Checked):
 
 class Preprocess(Checked):
     recipe: str | None = None
+    tokenizer: str | None = None
 
 
 class AccuracyTarget(Checked):
@@ -55,6 +64,10 @@ class AccuracyTarget(Checked):
     reference: Annotated[float, Field(gt=0)]
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.99
     samples: Annotated[StrictInt, Field(gt=0)] | None = None
+
+
+def _listed(tables: Any) -> Any:
+    return [tables] if isinstance(tables, dict) else tables
 
 
 class Manifest(Checked):
@@ -67,7 +80,9 @@ class Manifest(Checked):
     preprocess: Preprocess = Preprocess()
     label_offset: StrictInt = 0
     conf_name: str | None = None
-    accuracy_target: AccuracyTarget | None = None
+    generation: Generation | None = None
+    detection: Detection | None = None
+    accuracy_target: Annotated[tuple[AccuracyTarget, ...], BeforeValidator(_listed)] = ()
 
     def source_for(self, backend: str) -> Source | None:
         return self.sources.get(backend) or self.sources.get(ANY_BACKEND)
@@ -80,6 +95,7 @@ _FIELD_NAMES = [
         for part in (Manifest, Source, Preprocess, AccuracyTarget)
         for name in part.model_fields
     ),
+    *(field.name for part in (Generation, Detection) for field in dataclasses.fields(part)),
 ]
 
 
@@ -88,29 +104,33 @@ def built_in_manifests() -> dict[str, Path]:
 
 
 def read_manifest(path: Path) -> Manifest:
-    fields = {"name": path.stem} | _read_toml(path)
+    fields = {"name": path.stem} | read_toml(path)
     if (base := fields.pop("base", None)) is not None:
         built_in = built_in_manifests()
         if not isinstance(base, str) or base not in built_in:
             raise InputError(f"{path}: base: {unknown_name('model', str(base), built_in)}")
-        fields = _read_toml(built_in[base]) | fields
+        fields = read_toml(built_in[base]) | fields
     try:
         manifest = Manifest.model_validate(fields)
     except ValidationError as error:
         field, problem = first_problem(error, _FIELD_NAMES)
         *table, key = field.split(".")
+        if problem.startswith("Unexpected keyword"):
+            problem = unknown_name("field", key, _FIELD_NAMES)
         if table and key in Manifest.model_fields:
             problem = f"move {key} above the first [table]; TOML puts it in the table before it"
         raise InputError(f"{path}: {field}: {problem}") from None
     sources = {name: _beside(path, source) for name, source in manifest.sources.items()}
-    return manifest.model_copy(update={"sources": sources})
+    preprocess = _with_local_tokenizer(path, manifest.preprocess)
+    return manifest.model_copy(update={"sources": sources, "preprocess": preprocess})
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+def _with_local_tokenizer(manifest_path: Path, preprocess: Preprocess) -> Preprocess:
+    """A name that is not beside the manifest is left to be a hub repository's."""
+    path = manifest_path.absolute().parent / Path(preprocess.tokenizer or "").expanduser()
+    if preprocess.tokenizer and path.exists():
+        return preprocess.model_copy(update={"tokenizer": str(path)})
+    return preprocess
 
 
 def _beside(manifest_path: Path, source: Source) -> Source:

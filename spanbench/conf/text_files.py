@@ -1,7 +1,9 @@
 """Reading the small text files that people write, however their editor saved them."""
 
 import codecs
+import tomllib
 from pathlib import Path
+from typing import Any
 
 from spanbench.errors import InputError
 
@@ -21,6 +23,13 @@ def read_text(path: Path, *, limit_mb: int = 1) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
 def _decode(data: bytes) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from spanbench.conf.inputs import InputSpec
+from spanbench.conf.tasks import Detection, Generation
 
 Array = NDArray[Any]
 
@@ -24,10 +25,15 @@ class DatasetRequest:
     processor_dir: str | None = None
     """A folder with the model's own Transformers preprocessor, if it has one."""
     label_offset: int = 0
+    tokenizer: str | None = None
+    """The path of the model's `tokenizer.json` or `vocab.txt`, for a class that needs one."""
+    generation: Generation | None = None
+    detection: Detection | None = None
+    trust_code: bool = False
 
 
 class Dataset(Protocol):
-    """A class attribute `needs_data_dir = True` marks one that reads the user's files."""
+    """Its optional attributes are listed in docs/datasets.md."""
 
     def __len__(self) -> int: ...
 
@@ -42,3 +48,16 @@ class Dataset(Protocol):
 
         Timed, and called from every worker thread.
         """
+
+
+def item_count(dataset: Dataset) -> int:
+    """An item is a sample, unless `item_ends` groups several, as a question does its windows."""
+    return len(getattr(dataset, "item_ends", dataset))
+
+
+def samples_in(dataset: Dataset, items: int | None) -> int:
+    """How many samples the first `items` items are."""
+    if items is None or items >= item_count(dataset):
+        return len(dataset)
+    ends: Sequence[int] | None = getattr(dataset, "item_ends", None)
+    return ends[items - 1] if ends else items

@@ -14,6 +14,9 @@ RESPONSE_DTYPE = np.dtype(np.float32)
 class Classification:
     """The base of data sets that have one label for each sample."""
 
+    response_dtype = RESPONSE_DTYPE
+    class_count_fix = ""
+
     def __init__(self, labels: Array, class_count: int, label_offset: int) -> None:
         self.labels = labels
         self._class_count = class_count
@@ -38,9 +41,9 @@ class Classification:
             return output.reshape(batch_size).astype(RESPONSE_DTYPE) + self._label_offset
         if output.size == batch_size * self._score_count and self._score_count in output.shape:
             return self.respond([output.reshape(batch_size, -1)], [])
-        fix = ""
+        fix = self.class_count_fix
         if output.size == batch_size * (self._class_count + 1):
-            fix = "; if class 0 is a background class, set label_offset = -1 in a manifest"
+            fix += "; if class 0 is a background class, set label_offset = -1 in a manifest"
         raise InputError(
             f"the model's first output is {format_shape(output.shape)} for a batch of "
             f"{batch_size}, but this data set needs {self._score_count} scores a sample{fix}"

@@ -36,6 +36,8 @@ def _copy_from_sklearn(folder: Path) -> None:
 class Digits(Classification):
     """360 held-out 8x8 digits from scikit-learn, as 64 floats; built in"""
 
+    needs_data_dir = False
+
     def __init__(self, request: DatasetRequest) -> None:
         self._pixels, labels = load_split("held-out")
         for shape in _IMAGE_SHAPES:

@@ -1,22 +1,31 @@
-"""Ways to turn an image file into a classifier's input.
+"""Ways to turn an image file into a model's input.
 
-Each scales the shorter side to 256 (for a 224 crop), crops the centre and normalises. They differ
-in decoder, filter and rounding, and each of those moves top-1.
+A classifier's recipe scales the shorter side to 256 (for a 224 crop), crops the centre and
+normalises. They differ in decoder, filter and rounding, and each of those moves top-1.
 """
 
 import io
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from spanbench.datasets.base import Array
+from spanbench.conf.inputs import InputSpec
+from spanbench.conf.text_files import read_text
+from spanbench.datasets.base import Array, DatasetRequest
+from spanbench.errors import InputError, one_line, unknown_name
 
 CROP_FRACTION = 0.875
+DEFAULT_SIDE = 224
 PROCESSOR_FILE = "preprocessor_config.json"
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
+_RESNET_MEAN = (123.68, 116.78, 103.94)
+_HALF = (0.5, 0.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -34,9 +43,9 @@ class Recipe:
     def modules(self) -> tuple[str, ...]:
         return ("PIL", "cv2") if self.decoder == "opencv" else ("PIL",)
 
-    def crop(self, file_bytes: bytes, side: int) -> Array:
+    def crop(self, file_bytes: bytes, side: int | None) -> Array:
         """RGB bytes, `side` x `side` x 3."""
-        image = self._decode(file_bytes)
+        image, side = self._decode(file_bytes), side or DEFAULT_SIDE
         shorter = int(side / CROP_FRACTION)
         height, width = (shorter * length // min(image.shape[:2]) for length in image.shape[:2])
         image = self._resize(image, width, height)
@@ -80,6 +89,26 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class DetectionRecipe(Recipe):
+    """The whole image is kept, so that boxes from 0 to 1 mean the same before and after."""
+
+    side: int = 300
+    longest: int | None = None
+    """If set, `side` is the shorter side, and the image is stretched only for a fixed input."""
+
+    def crop(self, file_bytes: bytes, side: int | None) -> Array:
+        image = self._decode(file_bytes)
+        if side or not self.longest:
+            # MLPerf resizes its SSDs' images as floats.
+            pixels = image.astype(np.float32) if self.decoder == "opencv" else image
+            return self._resize(pixels, side or self.side, side or self.side)
+        short, long = sorted(image.shape[:2])
+        exact = min(self.side, self.longest * short / long)
+        sides = max(1, round(exact)), int(exact * long / short)
+        return self._resize(image, *(sides if image.shape[1] == short else sides[::-1]))
+
+
+@dataclass(frozen=True)
 class OwnProcessor:
     """A Transformers model's own image processor, which stands in for a recipe."""
 
@@ -88,7 +117,7 @@ class OwnProcessor:
     """Its configuration's text, so that the cache follows it."""
     modules = ("PIL", "transformers")
 
-    def crop(self, file_bytes: bytes, side: int) -> Array:
+    def crop(self, file_bytes: bytes, side: int | None) -> Array:
         from PIL import Image
 
         with Image.open(io.BytesIO(file_bytes)) as image:
@@ -111,9 +140,58 @@ def _load_processor(folder: str) -> Any:
 DEFAULT_RECIPE = "bicubic"
 RECIPES = {
     "bicubic": Recipe("pillow", "pillow-bicubic", 255, _IMAGENET_MEAN, _IMAGENET_STD),
-    "mlperf-resnet": Recipe("opencv", "opencv-area", 1, (123.68, 116.78, 103.94), (1, 1, 1)),
-    "mlperf-mobilenet": Recipe("opencv", "opencv-linear", 255, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+    "mlperf-resnet": Recipe("opencv", "opencv-area", 1, _RESNET_MEAN, (1, 1, 1)),
+    "mlperf-mobilenet": Recipe("opencv", "opencv-linear", 255, _HALF, _HALF),
     "mlperf-pytorch": Recipe(
         "opencv", "pillow-bilinear", 255, _IMAGENET_MEAN, _IMAGENET_STD, round_crop_offset=True
     ),
 }
+DETECTION_RECIPES = {
+    "detr": DetectionRecipe(
+        "pillow", "pillow-bilinear", 255, _IMAGENET_MEAN, _IMAGENET_STD, side=800, longest=1333
+    ),
+    "ssd-mobilenet": DetectionRecipe("opencv", "opencv-linear", 255, _HALF, _HALF),
+    "ssd-resnet34": DetectionRecipe(
+        "opencv", "opencv-linear", 255, _IMAGENET_MEAN, _IMAGENET_STD, side=1200
+    ),
+    "ssd-resnet34-tf": DetectionRecipe(
+        "opencv", "opencv-linear", 1, _RESNET_MEAN, (1, 1, 1), side=1200
+    ),
+}
+
+
+def choose_recipe(
+    request: DatasetRequest, recipes: Mapping[str, Recipe], default: str
+) -> tuple[Recipe | OwnProcessor, list[str]]:
+    """The recipe, and a note if it is only a guess."""
+    if request.recipe:
+        if request.recipe not in recipes:
+            raise InputError(
+                f"preprocess.recipe: {unknown_name('recipe', request.recipe, recipes)}"
+            )
+        return recipes[request.recipe], []
+    if folder := request.processor_dir:
+        return OwnProcessor(folder, read_text(Path(folder) / PROCESSOR_FILE)), []
+    return recipes[default], [
+        f"images are prepared with the '{default}' recipe; if the model was trained "
+        "with another, set preprocess.recipe in a manifest, or its accuracy will be too low"
+    ]
+
+
+def image_geometry(inputs: tuple[InputSpec, ...]) -> tuple[int | None, bool]:
+    """The side that the model fixes, if it does, and whether its channels come last."""
+    if not inputs or len(shape := inputs[0].shape) != 3:
+        return None, False
+    return shape[1] if isinstance(shape[1], int) else None, shape[2] == 3 and shape[0] != 3
+
+
+def read_image(path: Path, decode: Callable[[bytes], Array], fix: str) -> Array:
+    try:
+        file_bytes = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; {fix}") from None
+    try:
+        return decode(file_bytes)
+    except Exception as error:
+        cause = re.sub(r" <_io\.BytesIO.*>", "", one_line(error))
+        raise InputError(f"{path} is not a whole image ({cause}); {fix}") from None

@@ -21,6 +21,8 @@ MAX_SAMPLE_BYTES = 2_000_000_000
 class Synthetic:
     """Random values in the model's input shapes; performance only"""
 
+    needs_data_dir = False
+
     def __init__(self, request: DatasetRequest) -> None:
         if not request.inputs:
             raise InputError(

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from spanbench.accuracy.base import Score, Scorer
-from spanbench.accuracy.log import read_responses
+from spanbench.accuracy.base import Score
+from spanbench.accuracy.scoring import score_log
 from spanbench.agents.base import Predict
-from spanbench.conf.registry import load_plugin
 from spanbench.datasets.base import Array
 from spanbench.errors import RunError
 from spanbench.harness.link import Link, Phase
@@ -41,15 +40,16 @@ def accuracy_pass(job: AccuracyJob, link: Link) -> Score:
     pipeline = build_pipeline(agent, dataset, load_sample, system.serving)
     run_test(test, replace(pipeline, predict=_noting_nan(pipeline.predict, link)), link, Hooks())
 
-    link.begin(Phase("scoring"))
+    link.begin(Phase("scoring", steps=test.sample_count))
     logs = Path(test.log_dir)
     if errors := read_detail_log(logs / layout.DETAIL_LOG).errors:
         raise RunError(f"LoadGen logged an error: {errors[0]}")
-    answered = {index for index, _ in read_responses(logs / layout.ACCURACY_LOG)}
-    if len(answered) != test.sample_count:
-        raise RunError(f"the log has {len(answered)} of {test.sample_count} samples")
-    scorer: Scorer = load_plugin("scorer", system.dataset)
-    return scorer(dataset, read_responses(logs / layout.ACCURACY_LOG))
+    score, answered = score_log(
+        logs / layout.ACCURACY_LOG, system.dataset, dataset, test.sample_count, link.step
+    )
+    if answered != test.sample_count:
+        raise RunError(f"the log has {answered} of {test.sample_count} samples")
+    return score
 
 
 def _noting_nan(predict: Predict, link: Link) -> Predict:

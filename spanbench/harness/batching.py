@@ -23,6 +23,8 @@ class Serving:
     """The only batch sizes that the model takes, in rising order; empty if it takes any."""
     copy_inputs: bool = False
     """The model writes to its inputs, so it must not be given the loaded samples themselves."""
+    generates: bool = False
+    """The model generates text, so LoadGen is told of first tokens and token counts."""
 
     def size_run(self, size: int) -> int:
         sizes = self.padded_sizes
@@ -80,6 +82,9 @@ def batches_to_warm(
         for size in sizes:
             batch = list(itertools.islice(itertools.cycle(indices), size))
             batches[number, serving.size_run(size)] = batch
+    if serving.generates:
+        # Each step has a shape of its own, so only the most memory can be readied, and slowly.
+        return [max(batches.values(), key=lambda batch: pool.gather(batch)[0].size)]
     return sorted(batches.values(), key=len)
 
 

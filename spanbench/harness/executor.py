@@ -9,17 +9,16 @@ import mlperf_loadgen as lg
 import numpy as np
 
 from spanbench.agents.base import Predict
-from spanbench.datasets.base import Array
 from spanbench.harness.batching import Serving
 from spanbench.harness.board import busy_slot, completed_slot
 from spanbench.harness.link import Link
 from spanbench.harness.pool import SamplePool
-from spanbench.harness.responder import COPY_LIMIT_BYTES, Responder
+from spanbench.harness.responder import COPY_LIMIT_BYTES, Respond, Responder
+from spanbench.harness.tokens import answer_with_tokens
 from spanbench.tracer.recorder import RunBatch
 
 TIMING_COLUMNS = ("issued_ns", "start_ns", "end_ns", "size")
 
-Respond = Callable[[Sequence[Array], list[int]], Array | Sequence[Array]]
 Issue = Callable[[list[int], list[int]], None]
 
 
@@ -56,11 +55,15 @@ class Executor:
         pipeline, slots = self._pipeline, self._link.board.slots
         gather, predict, respond = pipeline.pool.gather, pipeline.predict, pipeline.respond
         complete, record = self._responder.complete, self.timings.extend
+        generates = pipeline.serving.generates
         busy, completed = busy_slot(self._worker), completed_slot(self._worker)
 
         def run(ids: list[int], indices: list[int], issued_ns: Sequence[int]) -> None:
             slots[busy] = start_ns = perf_counter_ns()
-            complete(ids, respond(predict(gather(indices)), indices))
+            if generates:
+                answer_with_tokens(ids, indices, gather(indices), predict, respond)
+            else:
+                complete(ids, respond(predict(gather(indices)), indices))
             record((issued_ns[0], start_ns, perf_counter_ns(), len(ids)))
             slots[busy] = 0
             slots[completed] += len(ids)

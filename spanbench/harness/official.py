@@ -3,7 +3,7 @@
 from spanbench.conf.choices import Rules
 from spanbench.conf.settings import RunSettings
 from spanbench.datasets.synthetic import SYNTHETIC
-from spanbench.harness.rules import LoadGenSettings, built_in_rules
+from spanbench.harness.rules import TOKEN_BOUNDS, LoadGenSettings, built_in_rules
 
 _MAY_ONLY_RISE = {
     "min_duration_ms": "a shorter duration",
@@ -21,6 +21,7 @@ _FIXED = {
     "schedule_rng_seed": "other seeds",
     "performance_issue_same": "one sample repeated",
     "performance_issue_unique": "each sample sent once",
+    "use_token_latencies": "other token rules",
     "sample_concatenate_permutation": "another sample order",
 }
 
@@ -33,6 +34,8 @@ def departures(
     rules, used = built_in_rules(conf_name, loadgen.scenario), loadgen.values
     found = [text for name, text in _MAY_ONLY_RISE.items() if used[name] < rules[name]]
     found += [text for name, text in _FIXED.items() if used.get(name) != rules.get(name)]
+    if rules["use_token_latencies"] and any(used.get(n) != rules.get(n) for n in TOKEN_BOUNDS):
+        found.append("another latency bound")
     if dataset == SYNTHETIC:
         found.append("synthetic samples")
     if settings.trace_scored:

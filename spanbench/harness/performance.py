@@ -8,8 +8,8 @@ from spanbench.harness.calibration import Calibration
 from spanbench.harness.rules import LoadGenSettings
 from spanbench.harness.timed_pass import TimedOutcome
 from spanbench.harness.verdict import invalid_reasons
-from spanbench.store.detail_log import DetailLog, latencies_ns
-from spanbench.store.result import Performance
+from spanbench.store.detail_log import DetailLog, first_token_ns, latencies_ns, per_output_token_ns
+from spanbench.store.result import Performance, Tokens
 
 # The summary file's headline for the streams is a plain percentile, which MLPerf does not report.
 _OFFICIAL_METRICS = {
@@ -18,6 +18,8 @@ _OFFICIAL_METRICS = {
     Scenario.SERVER: ("result_completed_samples_per_sec", "samples/s"),
     Scenario.OFFLINE: ("result_samples_per_second", "samples/s"),
 }
+# With tokens, LoadGen's SingleStream estimate is of the first token, under the same key.
+_WHOLE_QUERY_METRIC = "result_90.00_percentile_latency_ns"
 
 
 def read_performance(
@@ -30,6 +32,9 @@ def read_performance(
     departures: list[str],
 ) -> Performance:
     metric, unit = _OFFICIAL_METRICS[loadgen.scenario]
+    has_tokens = loadgen.values["use_token_latencies"]
+    if has_tokens and loadgen.scenario is Scenario.SINGLE_STREAM:
+        metric = _WHOLE_QUERY_METRIC
     samples = int(batches["size"].sum())
     duration_s = float(batches["end_ns"].max() - batches["issued_ns"].min()) / 1e9
     if loadgen.scenario is Scenario.OFFLINE:
@@ -56,6 +61,17 @@ def read_performance(
         peak_memory_bytes=outcome.peak_memory_bytes,
         compilations=outcome.compilations,
         traced=outcome.traced is not None,
+        tokens=_tokens(log, loadgen.scenario) if has_tokens else None,
+    )
+
+
+def _tokens(log: DetailLog, scenario: Scenario) -> Tokens:
+    if scenario is Scenario.OFFLINE:
+        return Tokens(per_second=log.values["result_tokens_per_second"])
+    return Tokens(
+        per_second=log.values["result_completed_tokens_per_second"],
+        first_token_ns=first_token_ns(log),
+        per_output_token_ns=per_output_token_ns(log),
     )
 
 

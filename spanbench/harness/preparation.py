@@ -1,14 +1,13 @@
 """What the first child does: all that is slow or can go wrong before timing, then calibration."""
 
-import hashlib
+import math
 from dataclasses import dataclass, replace
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
+from spanbench.accuracy.scoring import require_scorable
 from spanbench.agents.base import Agent, Compiles, ModelRequest
 from spanbench.agents.choice import (
     backend_for_object,
@@ -17,9 +16,9 @@ from spanbench.agents.choice import (
     other_likely_backends,
 )
 from spanbench.conf.choices import Scenario
-from spanbench.conf.inputs import InputSpec
 from spanbench.conf.manifest import Source
-from spanbench.datasets.base import Dataset, DatasetRequest
+from spanbench.conf.registry import load_plugin
+from spanbench.datasets.base import DatasetRequest, item_count
 from spanbench.datasets.image_recipes import PROCESSOR_FILE
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
@@ -28,6 +27,7 @@ from spanbench.harness.calibration import Calibration, Calibrator, ServerLoad
 from spanbench.harness.first_calls import check_first_calls, computed_dtype, save_outputs
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.pool import Sample
+from spanbench.harness.samples import read_samples, sample_bytes, sample_counts
 from spanbench.harness.system import (
     SystemSpec,
     build_pipeline,
@@ -37,7 +37,7 @@ from spanbench.harness.system import (
 )
 from spanbench.models.artifact import Artifact
 from spanbench.models.factory import call_factory
-from spanbench.models.fetch import fetch
+from spanbench.models.fetch import fetch, generating
 from spanbench.models.signature import (
     apply_given_inputs,
     as_sampled,
@@ -46,10 +46,11 @@ from spanbench.models.signature import (
     with_lengths,
 )
 from spanbench.models.to_onnx import to_onnx
+from spanbench.models.tokenizer import find_tokenizer
 from spanbench.tracer.gpu.driver import gpu_uuid
 
-MAX_LOADED_SAMPLES = 1024
-MAX_LOADED_BYTES = 1_000_000_000
+MAX_DEFAULT_BATCH_BYTES = 64_000_000
+"""Of inputs. A network's activations can take a hundred times that."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ class PrepareJob:
     accuracy: bool
     outputs_path: str
     scratch: str
+    batch_size_is_default: bool = False
+    """So that large samples may lower it."""
+    calibrates: bool = True
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ class Prepared:
     gpu_uuid: str | None
     versions: dict[str, str]
     dataset_size: int
+    item_count: int
+    """What `--count` counts."""
     sample_count: int
     loaded_count: int
     shape_count: int
@@ -99,6 +105,8 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
     start_s = perf_counter()
     link.begin(Phase("fetching the model"))
     artifact = fetch(Source(**job.source), job.trust_code)
+    if job.data.generation:
+        artifact = generating(artifact, job.data.generation)
     backend = job.backend or backend_for_object(call_factory(artifact.path, artifact.entry))
     check_backend(backend, job.options)
     if job.backend is None and (others := other_likely_backends(backend)):
@@ -110,10 +118,14 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
 
     data = _dataset_request(job, artifact, link)
     dataset = open_dataset(job.dataset, data)
-    sample_count, loaded_count = _sample_counts(job, dataset, link)
+    if job.accuracy:
+        require_scorable(dataset)
+    sample_count, loaded_count = sample_counts(
+        dataset, job.dataset, data.count, job.loaded_count, link
+    )
     inputs = data.inputs or inputs_like(dataset.load(0))
     needed = sample_count if job.accuracy else loaded_count
-    data_fingerprint, examples = _read_samples(dataset, job.dataset, inputs, needed, link)
+    data_fingerprint, examples = read_samples(dataset, job.dataset, inputs, needed, link)
     artifact = replace(
         artifact, inputs=as_sampled(inputs, examples), batch_size=_fixed_batch_size(job, artifact)
     )
@@ -133,7 +145,7 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
 
     link.begin(Phase("calling the model for the first time"))
     load_sample = sample_loader(dataset, artifact.inputs, link)
-    serving = _fit_batches(job, artifact, agent, link)
+    serving = _fit_batches(job, artifact, agent, examples[0], link)
     serving = check_first_calls(build_pipeline(agent, dataset, load_sample, serving), link)
     start_s = perf_counter()
     load_sample(0)
@@ -142,8 +154,10 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
     dtype = computed_dtype(agent, pipeline, job.dtype, link)
     save_outputs(pipeline, min(needed, loaded_count), Path(job.outputs_path), link)
 
-    link.begin(Phase("calibrating"))
-    calibration = _calibrate(job, Calibrator(pipeline, link, loaded_count, job.scratch))
+    calibration = Calibration(math.nan, math.nan)
+    if job.calibrates:
+        link.begin(Phase("calibrating"))
+        calibration = _calibrate(job, Calibrator(pipeline, link, loaded_count, job.scratch))
     return Prepared(
         # The device is now the one found, so that no later pass can land on another.
         SystemSpec(backend, replace(request, device=agent.device), job.dataset, data, serving),
@@ -152,6 +166,7 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
         gpu_uuid(agent.device),
         _versions(get_backend(backend).requires),
         len(dataset),
+        min(data.count or len(dataset), item_count(dataset)),
         sample_count,
         loaded_count,
         len(examples),
@@ -170,55 +185,23 @@ def _dataset_request(job: PrepareJob, artifact: Artifact, link: Link) -> Dataset
             link.note(f"samples are {', '.join(map(str, with_defaults))}; --input changes that")
         inputs = with_defaults
     has_processor = (Path(artifact.path) / PROCESSOR_FILE).is_file()
-    return replace(job.data, inputs=inputs, processor_dir=artifact.path if has_processor else None)
+    tokenizer = None
+    if getattr(load_plugin("dataset", job.dataset), "needs_tokenizer", False):
+        tokenizer = find_tokenizer(job.data.tokenizer, Source(**job.source))
+    return replace(
+        job.data,
+        inputs=inputs,
+        processor_dir=artifact.path if has_processor else None,
+        tokenizer=tokenizer,
+    )
 
 
 def _converted(artifact: Artifact, job: PrepareJob, examples: list[Sample]) -> Artifact:
-    largest = max(examples, key=lambda sample: sum(array.size for array in sample))
-    converted = to_onnx(artifact, job.dtype, largest)
+    converted = to_onnx(artifact, job.dtype, examples[0])
     # The exporter fixes any axis that the model's code depends on.
     for sample in examples:
         check_sample(converted.inputs, sample, job.dataset)
     return converted
-
-
-def _sample_counts(job: PrepareJob, dataset: Dataset, link: Link) -> tuple[int, int]:
-    """How many samples the run uses, and how many LoadGen holds in memory at once."""
-    if not len(dataset):
-        raise InputError(f"{job.dataset} has no samples")
-    if (job.data.count or 0) > len(dataset):
-        link.note(f"{job.dataset} has only {len(dataset):,} samples, so all of them are used")
-    sample_count = min(job.data.count or len(dataset), len(dataset))
-    sample_bytes = max(1, sum(np.asarray(array).nbytes for array in dataset.load(0)))
-    fitting = min(MAX_LOADED_SAMPLES, max(1, MAX_LOADED_BYTES // sample_bytes))
-    return sample_count, min(sample_count, job.loaded_count or fitting)
-
-
-def _read_samples(
-    dataset: Dataset, name: str, inputs: tuple[InputSpec, ...], count: int, link: Link
-) -> tuple[str, list[Sample]]:
-    """Read every sample that will run, so that a bad one is named now and caches are full.
-
-    Returns their fingerprint, and one sample of each shape.
-    """
-    link.begin(Phase("checking samples", steps=count))
-    digest = hashlib.sha256()
-    by_shape: dict[object, Sample] = {}
-    for index in range(count):
-        sample = [np.asarray(array) for array in dataset.load(index)]
-        check_sample(inputs, sample, name)
-        for array in sample:
-            digest.update(array.tobytes())
-        by_shape.setdefault(
-            tuple(array.shape for array in sample),
-            [
-                array.astype(spec.dtype, copy=False)
-                for array, spec in zip(sample, inputs, strict=True)
-            ],
-        )
-        link.step()
-    digest.update(np.asarray(getattr(dataset, "labels", ())[:count]).tobytes())
-    return digest.hexdigest(), list(by_shape.values())
 
 
 def _fixed_batch_size(job: PrepareJob, artifact: Artifact) -> int | None:
@@ -229,8 +212,14 @@ def _fixed_batch_size(job: PrepareJob, artifact: Artifact) -> int | None:
     return artifact.batch_size or job.fixed_batch_size
 
 
-def _fit_batches(job: PrepareJob, artifact: Artifact, agent: Agent, link: Link) -> Serving:
+def _fit_batches(
+    job: PrepareJob, artifact: Artifact, agent: Agent, largest_sample: Sample, link: Link
+) -> Serving:
     serving, fixed_size = job.serving, artifact.batch_size
+    fitting = max(1, MAX_DEFAULT_BATCH_BYTES // sample_bytes(largest_sample))
+    if job.batch_size_is_default and fixed_size is None and fitting < serving.max_batch_size:
+        link.note(f"samples are large, so batches hold {fitting}; --max-batch-size changes that")
+        serving = replace(serving, max_batch_size=fitting)
     if artifact.max_batch_size and artifact.max_batch_size < serving.max_batch_size:
         link.note(f"the model takes batches of at most {artifact.max_batch_size}")
         serving = replace(serving, max_batch_size=artifact.max_batch_size)

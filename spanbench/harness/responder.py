@@ -1,7 +1,7 @@
 """Handing response bytes to LoadGen."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlperf_loadgen as lg
 import numpy as np
@@ -12,6 +12,8 @@ from spanbench.errors import InputError
 COPY_LIMIT_BYTES = 16_384
 """Up to this size, copying a response is quicker than pointing LoadGen at it."""
 _MAX_LAYOUTS = 1024
+
+Respond = Callable[[Sequence[Array], list[int]], Array | Sequence[Array]]
 
 
 class Responder:
@@ -52,15 +54,20 @@ class Responder:
         return layout
 
     def _complete_in_place(self, ids: list[int], rows: Array | Sequence[Array]) -> None:
-        check_row_count(rows, len(ids))
-        # Kept alive until LoadGen has copied them.
-        arrays = [np.ascontiguousarray(row) for row in rows]
-        lg.QuerySamplesComplete(
-            [
-                lg.QuerySampleResponse(sample_id, array.ctypes.data, array.nbytes)
-                for sample_id, array in zip(ids, arrays, strict=True)
-            ]
-        )
+        responses, _alive = responses_for(ids, rows)
+        lg.QuerySamplesComplete(responses)
+
+
+def responses_for(
+    ids: list[int], rows: Array | Sequence[Array]
+) -> tuple[list[lg.QuerySampleResponse], list[Array]]:
+    """Responses, and the arrays that they point into: keep those until LoadGen has copied them."""
+    check_row_count(rows, len(ids))
+    arrays = [np.ascontiguousarray(row) for row in rows]
+    return [
+        lg.QuerySampleResponse(sample_id, array.ctypes.data, array.nbytes)
+        for sample_id, array in zip(ids, arrays, strict=True)
+    ], arrays
 
 
 def check_row_count(rows: Array | Sequence[Array], batch_size: int) -> None:

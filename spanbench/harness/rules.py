@@ -12,6 +12,7 @@ from spanbench.conf.user_conf import UserConf, field_for, loadgen_fields
 from spanbench.errors import InputError
 
 QUICK_DURATION_MS = 10_000
+TOKEN_BOUNDS = ("ttft_latency", "tpot_latency")
 _EARLY_STOPPING_RISK = 0.01
 
 
@@ -68,7 +69,7 @@ def early_stopping_minimum(scenario: Scenario, percentile: float, late: int = 0)
 
 
 def resolve_rules(
-    settings: RunSettings, conf_name: str, user_conf: UserConf | None
+    settings: RunSettings, conf_name: str, user_conf: UserConf | None, generates: bool = False
 ) -> tuple[LoadGenSettings, list[str]]:
     """The settings, and notes on what the user gave that has no effect."""
     scenario = settings.scenario
@@ -79,6 +80,11 @@ def resolve_rules(
         loadgen.set("rules", min_duration_ms=QUICK_DURATION_MS, min_query_count=1)
         if scenario is Scenario.SERVER:
             loadgen.set("calibration", server_target_latency_ns=None)
+    if scenario is Scenario.SERVER and not loadgen.values["use_token_latencies"]:
+        # LoadGen's own 100 ms would apply; `sizing` gives these the whole query's bound.
+        loadgen.set("calibration", **dict.fromkeys(TOKEN_BOUNDS if generates else ()))
+    if generates and not official:
+        loadgen.set("rules", use_token_latencies=True)
     notes: list[str] = []
     if user_conf:
         loadgen.set("user.conf", **user_conf.settings(conf_name, scenario))
@@ -88,7 +94,14 @@ def resolve_rules(
         percentile = loadgen.values[field_for("target_latency_percentile", scenario)]
         needed = early_stopping_minimum(scenario, percentile)
         loadgen.fill("rules", min_query_count=max(needed, loadgen.values["min_query_count"]))
-    _refuse_what_crashes_loadgen(loadgen)
+    if generates and not (
+        loadgen.values["use_token_latencies"] or loadgen.from_user("use_token_latencies")
+    ):
+        notes.append(
+            f"MLPerf's rules for {conf_name} measure no tokens; to measure them, set "
+            "use_token_latencies = 1 in user.conf"
+        )
+    _refuse_what_crashes_loadgen(loadgen, generates)
     return loadgen, notes
 
 
@@ -122,9 +135,9 @@ def _apply_flags(loadgen: LoadGenSettings, settings: RunSettings) -> list[str]:
     return notes
 
 
-def _refuse_what_crashes_loadgen(loadgen: LoadGenSettings) -> None:
+def _refuse_what_crashes_loadgen(loadgen: LoadGenSettings, generates: bool) -> None:
     values = loadgen.values
-    if values["use_token_latencies"]:
+    if values["use_token_latencies"] and not generates:
         raise InputError(
             "use_token_latencies needs a model that generates tokens; set it to 0 in user.conf"
         )

@@ -11,7 +11,7 @@ from spanbench.errors import InputError
 from spanbench.harness.batching import Serving
 from spanbench.harness.calibration import Calibration
 from spanbench.harness.loadgen import OFFLINE_SLACK
-from spanbench.harness.rules import QUICK_DURATION_MS, LoadGenSettings
+from spanbench.harness.rules import QUICK_DURATION_MS, TOKEN_BOUNDS, LoadGenSettings
 from spanbench.harness.server_load import round_down
 
 QUERY_BUDGET_BYTES = 1_000_000_000
@@ -92,8 +92,12 @@ def _with_hints(
             loadgen.fill("calibration", min_query_count=at_once)
     elif scenario is Scenario.SERVER:
         loadgen.fill("calibration", server_target_qps=calibration.server_qps)
-        if loadgen.values["server_target_latency_ns"] is None:
+        # It is 0 in the rules of language models that have only token bounds.
+        if not loadgen.values["server_target_latency_ns"]:
             loadgen.set("calibration", server_target_latency_ns=calibration.server_bound_ns)
+        unset = [name for name in TOKEN_BOUNDS if loadgen.values[name] is None]
+        bound_ns = loadgen.values["server_target_latency_ns"]
+        loadgen.set("calibration", **dict.fromkeys(unset, bound_ns))
     else:
         hint = {field_for("target_latency", scenario): max(1, round(calibration.query_ns))}
         loadgen.fill("calibration", **hint)

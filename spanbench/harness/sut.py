@@ -22,7 +22,7 @@ def build_sut(scenario: Scenario, pipeline: Pipeline, link: Link) -> "Sut":
         return _ThreadedSut(pipeline, link)
     sut = Sut(pipeline, link)
     if scenario is Scenario.SINGLE_STREAM and not (
-        pipeline.wrap_batches or pipeline.serving.copy_inputs
+        pipeline.wrap_batches or pipeline.serving.copy_inputs or pipeline.serving.generates
     ):
         sut.callback = sut.executors[0].single_sample_callback()
     return sut

@@ -24,9 +24,10 @@ def invalid_reasons(
     batch_delay_ms: float,
 ) -> list[str]:
     """Empty for a valid run. A logged error counts: LoadGen's verdict overlooks them."""
+    diagnosis = _Diagnosis(log, loadgen, calibration, duration_s, batch_delay_ms)
     if log.values["result_validity"] == "VALID" and not log.errors:
-        return []
-    reasons = list(_Diagnosis(log, loadgen, calibration, duration_s, batch_delay_ms).reasons())
+        return list(diagnosis.whole_queries_with_tokens())
+    reasons = list(diagnosis.reasons())
     return reasons or [f"LoadGen: {log.values.get('result_invalid_reason') or 'INVALID'}"]
 
 
@@ -72,10 +73,41 @@ class _Diagnosis:
             yield "too short: each sample was sent once; remove performance_issue_unique"
         elif not self._results["result_min_duration_met"] or self._logged(_RAN_OUT):
             yield self._too_short()
+        elif self._judged_on_tokens:
+            yield from list(self.whole_queries_with_tokens()) or self._token_bounds()
         elif not self._results.get("result_perf_constraints_met", True):
             yield self._over_the_bound()
         elif not self._results.get("early_stopping_met", True):
             yield self._too_few_queries()
+
+    @property
+    def _judged_on_tokens(self) -> bool:
+        return self._loadgen.scenario is Scenario.SERVER and self._settings["use_token_latencies"]
+
+    def whole_queries_with_tokens(self) -> Iterator[str]:
+        """With tokens LoadGen looks only at their bounds, but `--max-latency-ms` still holds."""
+        if not self._judged_on_tokens:
+            return
+        count = self._results["result_query_count"]
+        late = self._results["result_overlatency_query_count"]
+        percentile = self._settings["server_target_latency_percentile"]
+        if late > count * (1 - percentile):
+            yield self._over_the_bound()
+        elif count < early_stopping_minimum(Scenario.SERVER, percentile, late):
+            yield self._too_few_queries()
+
+    def _token_bounds(self) -> Iterator[str]:
+        for key, name, slowest in (
+            ("ttft_latency", "time to first token", "result_first_token_max_latency_ns"),
+            ("tpot_latency", "time per output token", "result_time_to_output_token_max"),
+        ):
+            bound_ms, slowest_ms = self._settings[key] / 1e6, self._results[slowest] / 1e6
+            if slowest_ms > bound_ms:
+                yield (
+                    f"{name}: too many queries took over {_plain(bound_ms)} ms; use "
+                    f"{self._lower_rate()}, or in --user-conf set "
+                    f"{key} = {_plain(round_up(1.5 * slowest_ms))}"
+                )
 
     def _logged(self, text: str) -> bool:
         return any(text in error for error in self._errors)

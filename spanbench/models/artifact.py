@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from spanbench.conf.inputs import FLOAT_DTYPES, InputSpec
+from spanbench.conf.tasks import Generation
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Artifact:
     trust_code: bool = False
     """Whether the user lets loading it run code."""
     fingerprint: str = ""
+    generation: Generation | None = None
+    """Set if the model is to generate text, and not to make one forward pass."""
 
     @property
     def input_dtype(self) -> str | None:

@@ -4,13 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 
+from spanbench.conf.inputs import InputSpec
 from spanbench.conf.manifest import Source
 from spanbench.conf.registry import require
+from spanbench.conf.tasks import Generation
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
 from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import call_factory, packages_of, split_factory, users_source_files
-from spanbench.models.formats import FORMATS, file_format, needs_trust
+from spanbench.models.formats import FORMATS, TORCH_DEFINITIONS, file_format, needs_trust
 from spanbench.models.hub import WEIGHTS_FILE, download, download_transformers_model
 from spanbench.store.cache import file_sha256, fingerprint
 
@@ -20,7 +22,9 @@ def fetch(source: Source, trust_code: bool) -> Artifact:
         return _from_factory(source.factory, source)
     path = _local_path(source, trust_code)
     sha256 = _verified_sha256(path, source)
-    if source.definition:
+    if source.definition in TORCH_DEFINITIONS:
+        artifact = _read(Artifact(source.definition, str(path), trust_code=trust_code))
+    elif source.definition:
         definition = DEFINITIONS[source.definition]
         artifact = Artifact(
             "definition",
@@ -34,6 +38,24 @@ def fetch(source: Source, trust_code: bool) -> Artifact:
     if artifact.data_files:
         sha256 = fingerprint(sha256, *(file_sha256(Path(file)) for file in artifact.data_files))
     return replace(artifact, fingerprint=sha256)
+
+
+def generating(artifact: Artifact, generation: Generation) -> Artifact:
+    """A model that generates takes only its prompt: it makes its decoder's inputs itself."""
+    prompt = tuple(
+        InputSpec(name, ("length",), "int64") for name in ("input_ids", "attention_mask")
+    )
+    return replace(artifact, generation=generation, inputs=artifact.inputs[:2] or prompt)
+
+
+def require_weights(source: Source) -> None:
+    definition = DEFINITIONS.get(source.definition or "")
+    has_own = definition is not None and definition.default_weights is not None
+    if source.definition and not (source.file or source.hub or has_own):
+        raise InputError(
+            f"{source.definition} needs weights; give --option weights=FILE, "
+            "or file or hub in a manifest"
+        )
 
 
 def require_format(name: str, path: str, trust_code: bool) -> None:
@@ -74,9 +96,9 @@ def _local_path(source: Source, trust_code: bool) -> Path:
         return download_transformers_model(source.hub, source.revision, trust_code)
     if source.file:
         return Path(source.file)
+    require_weights(source)
     default_weights = DEFINITIONS[source.definition or ""].default_weights
-    if default_weights is None:
-        raise InputError(f"definition '{source.definition}' needs weights; add file or hub")
+    assert default_weights
     return default_weights()
 
 

@@ -27,11 +27,14 @@ FORMATS = {
     "torchscript": Format("pytorch:read_module", *_TORCH, "TorchScript runs code as it loads"),
     "torch-pickle": Format("pytorch:read_module", *_TORCH, "it is a pickle"),
     "huggingface": Format("huggingface:read_folder", ("transformers", "torch"), "huggingface"),
+    "unet3d": Format("unet3d:read_weights", *_TORCH),
     "savedmodel": Format("tensorflow:read_saved_model", *_TENSORFLOW),
     "keras": Format("tensorflow:read_keras", *_TENSORFLOW),
     "graphdef": Format("tensorflow:read_frozen_graph", *_TENSORFLOW),
     "jax-export": Format("jax:read_exported", ("jax", "flatbuffers"), "jax"),
 }
+TORCH_DEFINITIONS = ("unet3d",)
+"""Built-in networks that are written for PyTorch alone. Each is a format of its own."""
 _BY_SUFFIX = {
     ".onnx": "onnx",
     ".pt2": "pt2",

@@ -10,12 +10,13 @@ from spanbench.errors import InputError, one_line
 from spanbench.models.formats import needs_trust
 
 CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
 
 
 def download(repository: str, file: str, revision: str | None) -> Path:
-    if (path := _download_if_present(repository, file, revision)) is None:
+    if (path := download_if_present(repository, file, revision)) is None:
         raise InputError(f"{repository} has no {file}; check the name and the revision")
     return path
 
@@ -26,7 +27,9 @@ def download_transformers_model(repository: str, revision: str | None, trust_cod
     # The folder is named for its commit, which keeps all the files to one.
     commit = config.parent.name
     if b'"vocab_size"' not in config.read_bytes():
-        _download_if_present(repository, PROCESSOR_FILE, commit)
+        download_if_present(repository, PROCESSOR_FILE, commit)
+    else:
+        download_if_present(repository, GENERATION_FILE, commit)
     if trust_code and b'"auto_map"' in config.read_bytes():
         from huggingface_hub import snapshot_download
 
@@ -37,16 +40,16 @@ def download_transformers_model(repository: str, revision: str | None, trust_cod
             raise needs_trust(
                 repository, "it has no safetensors weights, so they would be a pickle"
             )
-        if _download_if_present(repository, weights, commit):
+        if download_if_present(repository, weights, commit):
             return config.parent
-        if index := _download_if_present(repository, f"{weights}.index.json", commit):
+        if index := download_if_present(repository, f"{weights}.index.json", commit):
             for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
                 download(repository, shard, commit)
             return config.parent
     raise InputError(f"{repository} has no PyTorch weights; name one of its files in a manifest")
 
 
-def _download_if_present(repository: str, file: str, revision: str | None) -> Path | None:
+def download_if_present(repository: str, file: str, revision: str | None) -> Path | None:
     """What the cache knows, of a file or of its absence, is used without asking the hub."""
     require(["huggingface_hub"], extra="hub", needed_by=repository)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache

@@ -7,7 +7,9 @@ from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source, built_in_mani
 from spanbench.errors import InputError, unknown_name
 from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import split_factory
-from spanbench.models.formats import file_format
+from spanbench.models.formats import TORCH_DEFINITIONS, file_format
+
+_DEFINITION_NAMES = (*DEFINITIONS, *TORCH_DEFINITIONS)
 
 
 def resolve_reference(reference: str) -> Manifest:
@@ -25,8 +27,8 @@ def resolve_reference(reference: str) -> Manifest:
     if path.suffix.lower() == ".toml":
         manifest = read_manifest(path)
         for backend, source in manifest.sources.items():
-            if source.definition and source.definition not in DEFINITIONS:
-                problem = unknown_name("definition", source.definition, DEFINITIONS)
+            if source.definition and source.definition not in _DEFINITION_NAMES:
+                problem = unknown_name("definition", source.definition, _DEFINITION_NAMES)
                 raise InputError(f"{path}: sources.{backend}.definition: {problem}")
         return manifest
     if path.suffix == ".py":
@@ -52,7 +54,7 @@ def source_format(source: Source) -> str:
     if source.file and not source.hub:
         _require_file(Path(source.file))
     if source.definition:
-        return "definition"
+        return source.definition if source.definition in TORCH_DEFINITIONS else "definition"
     return file_format(Path(source.file)) if source.file else "huggingface"
 
 

@@ -11,7 +11,7 @@ from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
 from spanbench.store.cache import cached_folder, file_sha256, fingerprint
 
-CONVERTIBLE_FORMATS = ("definition", "factory", "huggingface", "torch-pickle")
+CONVERTIBLE_FORMATS = ("definition", "factory", "huggingface", "torch-pickle", "unet3d")
 _FILE_NAME = "model.onnx"
 
 

@@ -11,6 +11,7 @@ from spanbench.models.factory import call_factory
 from spanbench.models.primitives.pytorch import build_module
 from spanbench.models.readers.huggingface import load_transformers_model
 from spanbench.models.readers.pytorch import commonest_dtype, load_exported, load_module
+from spanbench.models.readers.unet3d import load_unet3d
 
 
 def load_torch_model(artifact: Artifact, device: torch.device) -> Callable[..., Any]:
@@ -25,6 +26,8 @@ def load_torch_model(artifact: Artifact, device: torch.device) -> Callable[..., 
         model = call_factory(artifact.path, artifact.entry)
     elif artifact.format == "huggingface":
         model = load_transformers_model(artifact)
+    elif artifact.format == "unet3d":
+        model = load_unet3d(artifact)
     else:
         model = load_module(artifact)
     if isinstance(model, torch.nn.Module):

@@ -9,14 +9,25 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from spanbench.report.console import print_wrapped
 from spanbench.report.trace_summary import trace_rows
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
 from spanbench.store.result import Accuracy, Performance, Result
 from spanbench.store.run_folder import Run
 
 Row = tuple[str, Text | str]
-_METRIC_NAMES = {"top1": "top-1"}
-_PERCENT_METRICS = ("top1",)
+_METRIC_FORMATS = {
+    "top1": "top-1 {:.2f}%",
+    "exact_match": "exact match {:.2f}%",
+    "f1": "F1 {:.2f}%",
+    "map": "mAP {:.2f}%",
+    "ap50": "AP50 {:.2f}%",
+    "ap75": "AP75 {:.2f}%",
+    **{f"rouge{kind}": f"ROUGE-{kind} {{:.2f}}" for kind in ("1", "2", "L", "Lsum")},
+    "gen_len": "length {:,.0f}",
+    "dice_mean": "mean Dice {:.4f}",
+    **{f"dice_{region}": f"{region} {{:.4f}}" for region in ("whole", "core", "enhancing")},
+}
 _PERCENTILE_FIELDS = {
     "SingleStream": "loadgen.single_stream_target_latency_percentile",
     "MultiStream": "loadgen.multi_stream_target_latency_percentile",
@@ -26,10 +37,11 @@ _PERCENTILE_FIELDS = {
 
 def describe_system(result: Result) -> str:
     device = " ".join(filter(None, (_value(result, "device"), result.environment.gpu)))
-    parts = [device, _value(result, "dtype"), counted(_value(result, "threads"), "thread")]
-    if (workers := _value(result, "workers")) > 1:
+    threads = _value(result, "threads")
+    parts = [device, _value(result, "dtype"), threads and counted(threads, "thread")]
+    if (workers := _value(result, "workers") or 1) > 1:
         parts.append(f"{workers} workers")
-    parts += [f"{key}={value}" for key, value in _value(result, "options").items()]
+    parts += [f"{key}={value}" for key, value in (_value(result, "options") or {}).items()]
     return (
         f"{_value(result, 'model_name')} on {_value(result, 'backend')} "
         f"({', '.join(filter(None, parts))})"
@@ -41,7 +53,7 @@ def print_summary(console: Console, run: Run) -> None:
     if run.performance:
         rows += _performance_rows(run, run.performance)
     if run.accuracy:
-        rows.append(("Accuracy", _accuracy(run.accuracy)))
+        rows.append(("Accuracy", describe_accuracy(run.accuracy)))
     if run.trace:
         rows += trace_rows(run.trace)
     table = Table.grid(padding=(0, 2))
@@ -49,13 +61,11 @@ def print_summary(console: Console, run: Run) -> None:
     table.add_column(overflow="fold")
     for row in rows:
         table.add_row(*row)
-    title = f"{describe_system(run)}: {_value(run, 'scenario')}, {_value(run, 'dataset')}"
+    load = ", ".join(filter(None, (_value(run, "scenario"), _value(run, "dataset"))))
+    title = ": ".join(filter(None, (describe_system(run), load)))
     console.print()
     console.print(Text(title, "bold"))
-    for line in console.render_lines(Padding.indent(table, 2), pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        console.print(text)
+    print_wrapped(console, Padding.indent(table, 2))
     if run.performance and (departures := run.performance.departures):
         console.print(Text(f"  Not an MLPerf result: {', '.join(departures)}.", "dim"))
     here = Path.cwd()
@@ -64,7 +74,8 @@ def print_summary(console: Console, run: Run) -> None:
 
 
 def _value(result: Result, setting: str) -> Any:
-    return result.config[setting].value
+    """An imported trace or a profile has few settings."""
+    return result.config[setting].value if setting in result.config else None
 
 
 def _performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
@@ -81,10 +92,17 @@ def _performance_rows(result: Result, performance: Performance) -> Iterator[Row]
         yield "", Text("this pass was traced, so its times include the trace's cost", "yellow")
     # In Offline a sample's latency is only its place in the one query.
     if scenario != "Offline":
-        shown = ("p50", "p90", "p99", "max")
-        yield "Latency", "   ".join(f"{p} {duration_ns(performance.latency_ns[p])}" for p in shown)
-    if performance.unit == "ns":
-        yield "Throughput", f"{significant(performance.samples_per_second)} samples/s"
+        yield "Latency", _percentiles(performance.latency_ns)
+    rates = [f"{significant(performance.samples_per_second)} samples/s"] * (
+        performance.unit == "ns"
+    )
+    if tokens := performance.tokens:
+        rates.append(f"{significant(tokens.per_second)} tokens/s")
+        if tokens.first_token_ns and tokens.per_output_token_ns:
+            yield "First token", _percentiles(tokens.first_token_ns)
+            yield "Per token", _percentiles(tokens.per_output_token_ns)
+    if rates:
+        yield "Throughput", ", ".join(rates)
     work = counted(performance.queries, "query", "queries")
     if scenario == "Offline":
         work = counted(performance.samples, "sample")
@@ -94,6 +112,10 @@ def _performance_rows(result: Result, performance: Performance) -> Iterator[Row]
     if scenario != "SingleStream":
         work += f", mean batch {performance.mean_batch_size:.3g}"
     yield "Ran", f"{work}, peak memory {size_bytes(performance.peak_memory_bytes)}"
+
+
+def _percentiles(times_ns: dict[str, int]) -> str:
+    return "   ".join(f"{p} {duration_ns(times_ns[p])}" for p in ("p50", "p90", "p99", "max"))
 
 
 def _headline(result: Result, performance: Performance) -> tuple[str, str]:
@@ -106,24 +128,32 @@ def _headline(result: Result, performance: Performance) -> tuple[str, str]:
     if scenario == "Server":
         bound = duration_ns(_value(result, "max_latency_ms") * 1e6)
         rate = "a default rate, not the peak"
-        if result.config["qps"].source != "calibration":
+        if performance.peak_qps:
+            rate = f"confirms the peak of {significant(performance.peak_qps)}"
+        elif result.config["qps"].source != "calibration":
             rate = f"asked for {significant(_value(result, 'qps'))}"
         return (
             f"{significant(performance.value)} queries/s",
             f" ({rate}; {percentile} bound {bound})",
         )
+    if not performance.metric.startswith("early_stopping"):
+        return duration_ns(performance.value), " (p90 latency, to the last token)"
     return duration_ns(performance.value), f" ({percentile} latency, early-stopping estimate)"
 
 
-def _accuracy(accuracy: Accuracy) -> Text:
-    scores = "  ".join(
-        f"{_METRIC_NAMES.get(name, name)} "
-        + (f"{value:.2f}%" if name in _PERCENT_METRICS else f"{value:.4g}")
-        for name, value in accuracy.metrics.items()
+def describe_scores(metrics: dict[str, float]) -> str:
+    return "  ".join(
+        _METRIC_FORMATS[name].format(value) if name in _METRIC_FORMATS else f"{name} {value:.4g}"
+        for name, value in metrics.items()
     )
+
+
+def describe_accuracy(accuracy: Accuracy) -> Text:
+    scores = describe_scores(accuracy.metrics)
     subset = ", a subset" if accuracy.subset else ""
     text = Text.assemble((scores, "bold"), f" on {counted(accuracy.samples, 'sample')}{subset}")
     if target := accuracy.target:
         verdict = ("meets", "green") if target.met else ("is under", "bold red")
-        text.append_tokens([("; ", None), verdict, (f" its target of {target.minimum:.2f}", None)])
+        minimum = describe_scores({target.metric: target.minimum})
+        text.append_tokens([("; ", None), verdict, (f" its target of {minimum}", None)])
     return text

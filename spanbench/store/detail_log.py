@@ -41,6 +41,18 @@ def latencies_ns(log: DetailLog, scenario: Scenario) -> dict[str, int]:
     return {name: log.values[key] for name, key in keys.items()}
 
 
+def first_token_ns(log: DetailLog) -> dict[str, int]:
+    keys = {name: f"result_first_token_{name}_latency_ns" for name in ("min", "mean", "max")}
+    keys |= {f"p{p:g}": f"result_first_token_{p:.2f}_percentile_latency_ns" for p in _PERCENTILES}
+    return {name: log.values[key] for name, key in keys.items()}
+
+
+def per_output_token_ns(log: DetailLog) -> dict[str, int]:
+    keys = {name: f"result_time_to_output_token_{name}" for name in ("min", "mean", "max")}
+    keys |= {f"p{p:g}": f"result_time_per_output_token_{p:.2f}_percentile_ns" for p in _PERCENTILES}
+    return {name: log.values[key] for name, key in keys.items()}
+
+
 def _parse_value(text: str) -> Any:
     try:
         return json.loads(text)

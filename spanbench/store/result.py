@@ -28,6 +28,16 @@ class Environment(BaseModel):
     versions: dict[str, str]
     model_fingerprint: str | None = None
     data_fingerprint: str | None = None
+    node: str | None = None
+    """The Ray node that ran it, if one did."""
+
+
+class Tokens(BaseModel):
+    """LoadGen's figures for a model that generates. Offline has only the rate."""
+
+    per_second: float
+    first_token_ns: dict[str, int] | None = None
+    per_output_token_ns: dict[str, int] | None = None
 
 
 class Performance(BaseModel):
@@ -51,6 +61,7 @@ class Performance(BaseModel):
     compilations: int | None = None
     """Inside the timed window. None if the backend has no compiler."""
     traced: bool
+    tokens: Tokens | None = None
 
 
 class Target(BaseModel):

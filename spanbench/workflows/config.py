@@ -9,6 +9,7 @@ from spanbench.store.result import Setting
 from spanbench.workflows.plan import Plan
 
 _CAN_BE_OVERRULED = ("workers", "max_batch_size", "max_batch_delay_ms", "count")
+_TASK_TABLES = {"generation", "detection"}
 
 
 def describe_config(
@@ -21,6 +22,11 @@ def describe_config(
         "source": (plan.source.model_dump(exclude_none=True), "manifest"),
         "recipe": (manifest.preprocess.recipe, "manifest"),
         "label_offset": (manifest.label_offset, "manifest"),
+        **{
+            name: (table, "manifest")
+            for name, table in manifest.model_dump(mode="json", include=_TASK_TABLES).items()
+            if table
+        },
         "backend": (plan.backend, "model"),
         "dataset": (plan.dataset, "manifest" if plan.dataset == manifest.dataset else "default"),
         "threads": (plan.threads, "default"),
@@ -54,12 +60,14 @@ def _found_by_preparing(plan: Plan, prepared: Prepared) -> dict[str, tuple[Any, 
         "backend": (system.backend, "model"),
         "device": (system.model.device, "default"),
         "dtype": (prepared.dtype, "model"),
-        "count": (prepared.sample_count, "default"),
+        "count": (prepared.item_count, "default"),
         "inputs": (system.data.inputs, "manifest" if plan.manifest.inputs else "model"),
         "fixed_batch_size": (system.model.model.batch_size, "model"),
         "padded_batch_sizes": (list(system.serving.padded_sizes), "model"),
         "copy_inputs": (system.serving.copy_inputs, "model"),
     }
+    if system.data.tokenizer:
+        found["tokenizer"] = (system.data.tokenizer, "model")
     if system.serving.max_batch_size != plan.serving.max_batch_size:
         found["max_batch_size"] = (system.serving.max_batch_size, "model")
     return found

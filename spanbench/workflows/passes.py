@@ -23,13 +23,13 @@ from spanbench.harness.timed_pass import TimedJob, TimedOutcome, timed_pass
 from spanbench.harness.tracing import TraceJob
 from spanbench.harness.verdict import finished_too_soon
 from spanbench.store import layout
-from spanbench.store.atomic import replacing
 from spanbench.store.detail_log import read_detail_log
-from spanbench.store.result import Accuracy, Performance, Target
+from spanbench.store.result import Accuracy, Performance
 from spanbench.store.run_folder import write_table
 from spanbench.store.trace_result import Trace
 from spanbench.tracer.overhead import BUDGET_NS, MIN_PAIRS
 from spanbench.workflows.plan import Plan
+from spanbench.workflows.scores import judge, write_accuracy_text
 from spanbench.workflows.traces import store_readings, store_trace
 
 MAX_RESIZES = 2
@@ -78,7 +78,8 @@ class Passes:
         sizes = range(1, largest + 1) if self._settings.scenario is Scenario.SERVER else [largest]
         start_s = _PROCESS_START_S + prepared.load_s
         set_up_s = start_s + prepared.loaded_count * prepared.sample_load_s
-        set_up_s += WARM_UP_CALLS * prepared.shape_count * sum(sizes) * sample_s
+        warmed = largest if serving.generates else prepared.shape_count * sum(sizes)
+        set_up_s += WARM_UP_CALLS * warmed * sample_s
         overhead_s = max(BUDGET_NS / 1e9, 2 * (MIN_PAIRS + 1) * self._typical_batch_size * sample_s)
         estimates = {}
         if mode is not Mode.ACCURACY:
@@ -124,15 +125,9 @@ class Passes:
             prepared.system, replace(test, accuracy=True, sample_count=self._accuracy_count)
         )
         score = self._supervisor.run("accuracy", accuracy_pass, job)
-        with replacing(self._folder / layout.ACCURACY_TEXT) as partial:
-            partial.write_text(score.text + "\n", encoding="utf-8")
-        subset = self._accuracy_count < prepared.dataset_size
-        return Accuracy(
-            samples=score.samples,
-            metrics=score.metrics,
-            subset=subset,
-            target=None if subset else self._target(score.samples, score.metrics),
-        )
+        write_accuracy_text(self._folder / layout.ACCURACY_TEXT, score)
+        subset, plan = self._accuracy_count < prepared.dataset_size, self._plan
+        return judge(score, subset, plan.manifest, plan.dataset, self._supervisor.listener.note)
 
     def trace(self) -> Trace | None:
         job = self._trace_job(scored_batches=None)
@@ -222,20 +217,3 @@ class Passes:
             return None
         self._supervisor.listener.progress("building the trace", None, "")
         return store_trace(self._folder, job, traced, self._settings.scenario)
-
-    def _target(self, samples: int, metrics: dict[str, float]) -> Target | None:
-        """A pass mark holds only for the whole of the data set that it was set on."""
-        manifest = self._plan.manifest
-        target = manifest.accuracy_target
-        if target is None or target.samples not in (None, samples):
-            return None
-        if manifest.dataset not in (None, self._plan.dataset):
-            return None
-        if target.metric not in metrics:
-            self._supervisor.listener.note(
-                f"accuracy_target is not checked: its metric is {target.metric}, "
-                f"and {self._plan.dataset} gives {', '.join(metrics)}"
-            )
-            return None
-        minimum = target.reference * target.fraction
-        return Target(metric=target.metric, minimum=minimum, met=metrics[target.metric] >= minimum)

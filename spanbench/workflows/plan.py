@@ -1,6 +1,6 @@
 """All that can be decided, and refused, before a run folder or a child exists."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spanbench.agents.choice import check_backend, choose_backend
@@ -8,6 +8,7 @@ from spanbench.conf.choices import Mode, Scenario
 from spanbench.conf.manifest import Manifest, Source
 from spanbench.conf.registry import load_plugin, registered
 from spanbench.conf.settings import RunSettings
+from spanbench.conf.tasks import Generation
 from spanbench.conf.user_conf import read_user_conf
 from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.synthetic import SYNTHETIC
@@ -16,7 +17,8 @@ from spanbench.harness.batching import Serving
 from spanbench.harness.calibration import ServerLoad
 from spanbench.harness.preparation import PrepareJob
 from spanbench.harness.rules import LoadGenSettings, resolve_rules
-from spanbench.models.fetch import require_format
+from spanbench.models.fetch import require_format, require_weights
+from spanbench.models.options import with_options
 from spanbench.models.reference import resolve_reference, source_format
 from spanbench.store import layout
 from spanbench.workflows.environment import usable_cores
@@ -62,6 +64,10 @@ class Plan:
                 inputs=tuple(by_name.values()) if overrides else settings.inputs,
                 recipe=manifest.preprocess.recipe,
                 label_offset=manifest.label_offset,
+                tokenizer=manifest.preprocess.tokenizer,
+                generation=manifest.generation,
+                detection=manifest.detection,
+                trust_code=settings.trust_code,
             ),
             serving=self.serving,
             batch_size_is_set=settings.max_batch_size is not None
@@ -79,19 +85,22 @@ class Plan:
             accuracy=accuracy,
             outputs_path=str(folder.absolute() / layout.OUTPUTS),
             scratch=str(scratch),
+            batch_size_is_default=settings.max_batch_size is None,
         )
 
 
 def plan_run(settings: RunSettings) -> Plan:
-    manifest = resolve_reference(settings.model)
+    manifest = _describe_model(settings)
     backend, source = choose_backend(manifest, settings.backend)
+    require_weights(source)
     if backend:
         check_backend(backend, settings.options)
     require_format(source_format(source), source.hub or source.file or "", settings.trust_code)
     user_conf = read_user_conf(settings.user_conf) if settings.user_conf else None
-    loadgen, notes = resolve_rules(settings, manifest.conf_name or manifest.name, user_conf)
+    generates, conf_name = manifest.generation is not None, manifest.conf_name or manifest.name
+    loadgen, notes = resolve_rules(settings, conf_name, user_conf, generates)
     dataset = _choose_dataset(settings, manifest, notes)
-    serving = _choose_serving(settings, loadgen, notes)
+    serving = replace(_choose_serving(settings, loadgen, notes), generates=generates)
     cores = usable_cores()
     threads = settings.threads or max(1, cores // serving.workers)
     if threads * serving.workers > cores:
@@ -102,10 +111,19 @@ def plan_run(settings: RunSettings) -> Plan:
     return Plan(settings, manifest, source, backend, dataset, loadgen, serving, threads, notes)
 
 
+def _describe_model(settings: RunSettings) -> Manifest:
+    """Its manifest, with what the data set and `--option` add."""
+    manifest = resolve_reference(settings.model)
+    dataset = load_plugin("dataset", settings.dataset or manifest.dataset or SYNTHETIC)
+    if getattr(dataset, "needs_generation", False) and manifest.generation is None:
+        manifest = manifest.model_copy(update={"generation": Generation()})
+    return with_options(manifest, settings.options)
+
+
 def _choose_dataset(settings: RunSettings, manifest: Manifest, notes: list[str]) -> str:
     name = settings.dataset or manifest.dataset or SYNTHETIC
-    needs_data_dir = getattr(load_plugin("dataset", name), "needs_data_dir", False)
-    if settings.data_dir and name in (SYNTHETIC, "digits"):
+    needs_data_dir = getattr(load_plugin("dataset", name), "needs_data_dir", None)
+    if settings.data_dir and needs_data_dir is False:
         raise InputError(f"--data-dir: {name} reads no files; name the data with --dataset")
     if settings.mode is not Mode.PERFORMANCE and name not in registered("scorer"):
         raise InputError(

@@ -11,6 +11,7 @@ from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact
 from spanbench.models.formats import cut_off, needs_trust
 from spanbench.models.hub import CONFIG_FILE
+from spanbench.models.readers.detr import config_without_timm, has_timm_resnet, weights_without_timm
 
 DEFAULT_LENGTHS = {"length": 128, "decoder_length": 32, "height": 224, "width": 224, "audio": 16000}
 
@@ -27,7 +28,7 @@ def read_folder(unread: Artifact) -> Artifact:
     longest = getattr(config, "max_position_embeddings", None) or DEFAULT_LENGTHS["length"]
     return replace(
         unread,
-        inputs=_inputs(config, getattr(model_class, "main_input_name", "input_ids")),
+        inputs=_inputs(config, model_class),
         default_lengths=DEFAULT_LENGTHS | {"length": min(longest, DEFAULT_LENGTHS["length"])},
         data_files=tuple(map(str, [folder / CONFIG_FILE, *weights, *sorted(folder.glob("*.py"))])),
     )
@@ -38,10 +39,13 @@ def load_transformers_model(artifact: Artifact) -> Any:
 
     config, model_class = _config_and_class(artifact)
     # One forward pass has no use for a key-value cache.
-    config.use_cache = False
+    config.use_cache = artifact.generation is not None
     try:
+        is_detr = has_timm_resnet(_config_fields(artifact))
+        renamed = weights_without_timm(Path(artifact.path)) if is_detr else None
         model, report = model_class.from_pretrained(
-            artifact.path,
+            None if renamed else artifact.path,
+            state_dict=renamed or None,
             config=config,
             local_files_only=True,
             use_safetensors=None if artifact.trust_code else True,
@@ -60,12 +64,16 @@ def load_transformers_model(artifact: Artifact) -> Any:
     return model
 
 
-def _config_and_class(artifact: Artifact) -> tuple[Any, Any]:
+def _config_fields(artifact: Artifact) -> dict[str, Any]:
     path = Path(artifact.path) / CONFIG_FILE
     try:
-        fields = dict(json.loads(read_text(path, limit_mb=20)))
+        return dict(json.loads(read_text(path, limit_mb=20)))
     except (ValueError, TypeError) as error:
         raise cut_off(path, "a Transformers configuration", str(error)) from None
+
+
+def _config_and_class(artifact: Artifact) -> tuple[Any, Any]:
+    path, fields = Path(artifact.path) / CONFIG_FILE, _config_fields(artifact)
     import transformers
 
     name = next(iter(fields.get("architectures") or ()), "AutoModel")
@@ -76,9 +84,12 @@ def _config_and_class(artifact: Artifact) -> tuple[Any, Any]:
     if not artifact.trust_code and (own_classes or _names_hub_kernels(fields)):
         raise needs_trust(artifact.path, "its configuration names code of its own")
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            artifact.path, local_files_only=True, trust_remote_code=artifact.trust_code
-        )
+        if has_timm_resnet(fields):
+            config = config_without_timm(fields)
+        else:
+            config = transformers.AutoConfig.from_pretrained(
+                artifact.path, local_files_only=True, trust_remote_code=artifact.trust_code
+            )
     except (OSError, ValueError) as error:
         raise InputError(f"Transformers cannot read {path}: {one_line(error, 200)}") from error
     name = next((auto for auto, own in own_classes.items() if str(own).endswith(f".{name}")), name)
@@ -94,8 +105,9 @@ def _names_hub_kernels(fields: object, key: str = "") -> bool:
     return "implementation" in key and isinstance(fields, str) and "/" in fields
 
 
-def _inputs(config: Any, main_input: str) -> tuple[InputSpec, ...]:
+def _inputs(config: Any, model_class: Any) -> tuple[InputSpec, ...]:
     """The inputs of one forward pass. With none, the user gives --input."""
+    main_input = getattr(model_class, "main_input_name", "input_ids")
     words = getattr(config, "vocab_size", None)
     inputs: list[InputSpec] = []
     if hasattr(config, "vision_config") or hasattr(config, "encoder"):
@@ -105,6 +117,10 @@ def _inputs(config: Any, main_input: str) -> tuple[InputSpec, ...]:
             InputSpec("input_ids", ("length",), "int64", words),
             InputSpec("attention_mask", ("length",), "int64"),
         ]
+        segments = getattr(config, "type_vocab_size", 0)
+        if segments > 1 and model_class.__name__.endswith("ForQuestionAnswering"):
+            # Without them, BERT cannot tell the question from the paragraph.
+            inputs.append(InputSpec("token_type_ids", ("length",), "int64", segments))
     elif main_input == "pixel_values":
         size = getattr(config, "image_size", None) or ("height", "width")
         sides = (size, size) if isinstance(size, int) else tuple(size)

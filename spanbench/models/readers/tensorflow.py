@@ -42,14 +42,14 @@ def load_saved_model(artifact: Artifact) -> Callable[..., Any]:
 
 
 def read_keras(unread: Artifact) -> Artifact:
-    return with_keras_inputs(unread, _open_keras(unread))
+    return with_keras_inputs(unread, open_keras(unread))
 
 
 def load_keras(artifact: Artifact) -> Callable[..., Any]:
-    return keras_call(_open_keras(artifact))
+    return keras_call(open_keras(artifact))
 
 
-def keras_call(model: Any) -> Callable[..., Any]:
+def keras_call(model: Any, training: bool = False) -> Callable[..., Any]:
     """Keras takes several inputs as one argument, nested as when the model was built."""
     import keras
 
@@ -57,8 +57,8 @@ def keras_call(model: Any) -> Callable[..., Any]:
 
     def call(*inputs: Any) -> Any:
         if nesting is not None:
-            return model(keras.tree.pack_sequence_as(nesting, inputs), training=False)
-        return model(inputs[0] if len(inputs) == 1 else list(inputs), training=False)
+            return model(keras.tree.pack_sequence_as(nesting, inputs), training=training)
+        return model(inputs[0] if len(inputs) == 1 else list(inputs), training=training)
 
     return call
 
@@ -134,7 +134,7 @@ def _serving_function(artifact: Artifact) -> tuple[Callable[..., Any], dict[str,
     return (lambda **inputs: loaded.signatures[name](**inputs)), specs
 
 
-def _open_keras(artifact: Artifact) -> Any:
+def open_keras(artifact: Artifact) -> Any:
     import keras
 
     path = Path(artifact.path)

@@ -1,0 +1,61 @@
+"""Mean Dice over BraTS's three tumour regions, as MLCommons' `accuracy-brats.py` scores it."""
+
+import math
+
+import numpy as np
+
+from spanbench.accuracy.base import Responses, Score, first_answers, wrong_size
+from spanbench.conf.inputs import format_shape
+from spanbench.datasets.base import Array
+from spanbench.datasets.brats import CLASS_COUNT, Brats2019
+from spanbench.errors import InputError
+
+# Each region is its label and all above it.
+_REGIONS = {
+    "dice_whole": (1, "whole tumor"),
+    "dice_core": (2, "tumor core"),
+    "dice_enhancing": (3, "enhancing tumor"),
+}
+
+
+def score(dataset: Brats2019, responses: Responses) -> Score:
+    cases = [_dice(dataset, index, data) for index, data in first_answers(dataset, responses)]
+    means, notes = {}, []
+    for name, (_, title) in _REGIONS.items():
+        if values := [case[name] for case in cases if name in case]:
+            # The script reads the regions' means back from a file, to four decimals.
+            means[name] = float(f"{np.mean(values):.4f}")
+        else:
+            notes.append(f"no case has or predicts any {title}, so the mean leaves that region out")
+    if not means:
+        raise InputError("no logged case has or predicts any tumour, so Dice is undefined")
+    mean = sum(means.values()) / len(means)
+    parts = [f"{title} = {means.get(name, math.nan):.4f}" for name, (_, title) in _REGIONS.items()]
+    text = f"Accuracy: mean = {mean:.5f}, {', '.join(parts)}"
+    return Score(len(cases), {"dice_mean": mean} | means, text, notes)
+
+
+def _dice(dataset: Brats2019, index: int, response: bytes) -> dict[str, float]:
+    """For each region that is in the truth or the prediction."""
+    shape = (CLASS_COUNT, *dataset.volume_shape)
+    if len(response) != math.prod(shape) * dataset.response_dtype.itemsize:
+        raise wrong_size(index, response, f"{format_shape(shape)} float16 scores")
+    truth, box = dataset.cases[index].truth()
+    scores = np.frombuffer(response, dataset.response_dtype).reshape(shape)
+    predicted = np.zeros_like(truth)
+    predicted[box] = _classes(index, scores[:, *dataset.centred(index, truth[box].shape)])
+    found = {}
+    for name, (lowest, _) in _REGIONS.items():
+        said, true = predicted >= lowest, truth >= lowest
+        if voxels := np.count_nonzero(said) + np.count_nonzero(true):
+            found[name] = 2 * int(np.count_nonzero(said & true)) / int(voxels)
+    return found
+
+
+def _classes(index: int, scores: Array) -> Array:
+    if np.isnan(scores).any():
+        raise InputError(f"the response to sample {index} holds NaN")
+    # A slice at a time, to keep the float32 copy small.
+    return np.stack(
+        [plane.astype(np.float32).argmax(0).astype(np.int8) for plane in scores.swapaxes(0, 1)]
+    )

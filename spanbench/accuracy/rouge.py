@@ -1,0 +1,45 @@
+"""ROUGE over generated token ids, as MLCommons' GPT-J `evaluation.py` scores it."""
+
+import numpy as np
+
+from spanbench.accuracy.base import Responses, Score, first_answers, wrong_size
+from spanbench.datasets.cnn import CnnDailyMail
+from spanbench.errors import InputError
+
+_KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_SPARE_IDS = 1024
+"""A model's vocabulary is often rounded up past its tokenizer's."""
+
+
+def score(dataset: CnnDailyMail, responses: Responses) -> Score:
+    from nltk.tokenize import PunktSentenceTokenizer
+    from rouge_score.rouge_scorer import RougeScorer
+
+    # Untrained, because NLTK's English parameters would be a download.
+    splitter, scorer = PunktSentenceTokenizer(), RougeScorer(_KINDS, use_stemmer=True)
+    id_limit = dataset.tokenizer.get_vocab_size() + _SPARE_IDS
+    totals, count, characters = dict.fromkeys(_KINDS, 0.0), 0, 0
+    for index, response in first_answers(dataset, responses):
+        said = dataset.tokenizer.decode(_ids(dataset, index, response, id_limit))
+        truth, summary = (
+            "\n".join(splitter.tokenize(text.strip())) for text in (dataset.summaries[index], said)
+        )
+        for kind, found in scorer.score(truth, summary).items():
+            totals[kind] += found.fmeasure
+        count, characters = count + 1, characters + len(summary)
+    metrics = {kind: 100 * total / count for kind, total in totals.items()}
+    line = {kind: str(round(value, 4)) for kind, value in metrics.items()}
+    text = str(line | {"gen_len": characters, "gen_num": count})
+    return Score(count, metrics | {"gen_len": characters}, text)
+
+
+def _ids(dataset: CnnDailyMail, index: int, response: bytes, limit: int) -> list[int]:
+    if not response or len(response) % dataset.response_dtype.itemsize:
+        raise wrong_size(index, response, "one or more int64 token ids")
+    ids: list[int] = np.frombuffer(response, dataset.response_dtype).tolist()
+    if unknown := [token for token in ids if not 0 <= token < limit]:
+        raise InputError(
+            f"the response to sample {index} has the token id {unknown[0]}, which this tokenizer "
+            "lacks; check the tokenizer and --response-dtype"
+        )
+    return ids

@@ -1,0 +1,76 @@
+"""CNN/DailyMail articles to summarise, in the layout of MLPerf's GPT-J benchmark."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from spanbench.conf.registry import require
+from spanbench.conf.tasks import PROMPT_INPUT, PROMPT_INSTRUCTION, Generation
+from spanbench.datasets.base import Array, DatasetRequest
+from spanbench.datasets.files import data_file, json_contents, text_field
+from spanbench.datasets.text import IDS, MASK, load_tokenizer
+from spanbench.errors import InputError
+
+BUCKET_TOKENS = 128
+"""Prompts are padded to a multiple of this, so that those of about one length share a batch."""
+_LAYOUT = (
+    "a folder with cnn_eval.json, a list of objects with instruction, input and output "
+    "(language/gpt-j/download_cnndm.py in github.com/mlcommons/inference writes it)"
+)
+
+
+class CnnDailyMail:
+    """CNN/DailyMail articles for a language model to summarise; needs --data-dir"""
+
+    needs_data_dir = True
+    needs_tokenizer = True
+    needs_generation = True
+    response_dtype = np.dtype(np.int64)
+
+    def __init__(self, request: DatasetRequest) -> None:
+        path = data_file(request, "cnn", "cnn_eval.json", _LAYOUT)
+        require(["tokenizers", "rouge_score"], extra="cnn", needed_by="cnn")
+        self.tokenizer = load_tokenizer(request.tokenizer, "cnn")
+        self._generation = request.generation or Generation()
+        with json_contents(path, _LAYOUT) as entries:
+            self._instructions = [text_field(entry, "instruction") for entry in entries]
+            self._articles = [text_field(entry, "input") for entry in entries]
+            self.summaries = [text_field(entry, "output") for entry in entries]
+
+    def __len__(self) -> int:
+        return len(self._articles)
+
+    def load(self, index: int) -> Sequence[Array]:
+        ids = self._prompt_ids(index)
+        rows = np.zeros((2, len(ids) + -len(ids) % BUCKET_TOKENS), dtype=np.int64)
+        rows[IDS, : len(ids)] = ids
+        rows[MASK, : len(ids)] = 1
+        return list(rows)
+
+    def respond(self, outputs: Sequence[Array], indices: list[int]) -> Sequence[Array]:
+        tokens, counts = outputs[0].astype(self.response_dtype, copy=False), outputs[1]
+        return [row[:count] for row, count in zip(tokens, counts, strict=True)]
+
+    def _prompt_ids(self, index: int) -> list[int]:
+        limit = self._generation.max_input_tokens
+        before, after = (
+            part.replace(PROMPT_INSTRUCTION, self._instructions[index])
+            for part in self._generation.prompt.split(PROMPT_INPUT)
+        )
+        up_to_input = before + self._articles[index]
+        encoding = self.tokenizer.encode(up_to_input + after)
+        ids: list[int] = encoding.ids
+        if len(ids) <= limit:
+            return ids
+        keeps_ending = self._generation.truncate == "input"
+        kept = 0
+        for sequence, (start, _) in zip(
+            reversed(encoding.sequence_ids), reversed(encoding.offsets), strict=True
+        ):
+            # A token in no sequence is one that the tokenizer added, such as T5's end token.
+            if sequence is not None and not (keeps_ending and start >= len(up_to_input)):
+                break
+            kept += 1
+        if kept >= limit:
+            raise InputError(f"max_input_tokens = {limit} leaves no room for the article; raise it")
+        return ids[: limit - kept] + ids[len(ids) - kept :]

@@ -1,0 +1,58 @@
+"""What the text data sets share: the model's tokenizer, and the order of its inputs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from spanbench.conf.inputs import InputSpec
+from spanbench.conf.text_files import read_text
+from spanbench.errors import InputError, one_line
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
+IDS, MASK, SEGMENTS = range(3)
+
+
+def tokenizer_in(folder: Path) -> Path | None:
+    return next((folder / name for name in TOKENIZER_FILES if (folder / name).is_file()), None)
+
+
+def load_tokenizer(path: str | Path | None, dataset: str) -> "Tokenizer":
+    """From a `tokenizer.json`, or from a BERT `vocab.txt`."""
+    if path is None:
+        raise InputError(
+            f"{dataset} needs the model's tokenizer: a hub repository, a tokenizer.json or a "
+            "vocab.txt; set preprocess.tokenizer in a manifest, or give `score` --model or "
+            "--tokenizer"
+        )
+    from tokenizers import BertWordPieceTokenizer, Tokenizer
+
+    text = read_text(Path(path), limit_mb=200)
+    try:
+        if not text.lstrip().startswith("{"):
+            ids = {word: number for number, word in enumerate(text.removesuffix("\n").split("\n"))}
+            text = BertWordPieceTokenizer(ids, lowercase="The" not in ids).to_str()
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
+    except Exception as error:
+        raise InputError(
+            f"{path} is not a tokenizer.json or a BERT vocab.txt ({one_line(error, 100)})"
+        ) from None
+    # A saved tokenizer can carry the limits that it was last used with.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def input_roles(inputs: tuple[InputSpec, ...], available: int) -> list[int]:
+    """Which of `IDS`, `MASK` and `SEGMENTS` each input takes: by its name, or else in order."""
+    named = [_role(spec.name.lower()) for spec in inputs]
+    if named and len(set(named)) == len(named) and max(named) < available:
+        return named
+    return list(range(min(len(inputs) or available, available)))
+
+
+def _role(name: str) -> int:
+    if "mask" in name:
+        return MASK
+    return SEGMENTS if "segment" in name or "type" in name else IDS

@@ -1,0 +1,63 @@
+"""Looking over a data set before any pass: how many samples run, and whether all can."""
+
+import hashlib
+
+import numpy as np
+
+from spanbench.conf.inputs import InputSpec
+from spanbench.datasets.base import Dataset, item_count, samples_in
+from spanbench.errors import InputError
+from spanbench.harness.link import Link, Phase
+from spanbench.harness.pool import Sample
+from spanbench.models.signature import check_sample
+
+MAX_LOADED_SAMPLES = 1024
+MAX_LOADED_BYTES = 1_000_000_000
+
+
+def sample_bytes(sample: Sample) -> int:
+    return max(1, sum(np.asarray(array).nbytes for array in sample))
+
+
+def sample_counts(
+    dataset: Dataset, name: str, items: int | None, loaded_count: int | None, link: Link
+) -> tuple[int, int]:
+    """How many samples the run uses, and how many LoadGen holds in memory at once."""
+    if not len(dataset):
+        raise InputError(f"{name} has no samples")
+    if (items or 0) > item_count(dataset):
+        link.note(f"{name} has only {item_count(dataset):,} samples, so all of them are used")
+    sample_count = samples_in(dataset, items)
+    fitting = min(MAX_LOADED_SAMPLES, max(1, MAX_LOADED_BYTES // sample_bytes(dataset.load(0))))
+    return sample_count, min(sample_count, loaded_count or fitting)
+
+
+def read_samples(
+    dataset: Dataset, name: str, inputs: tuple[InputSpec, ...], count: int, link: Link
+) -> tuple[str, list[Sample]]:
+    """Read every sample that will run, so that a bad one is named now and caches are full.
+
+    Returns their fingerprint, and one sample of each shape. The first is the largest, and only
+    it keeps its values: COCO has hundreds of shapes.
+    """
+    link.begin(Phase("checking samples", steps=count))
+    digest = hashlib.sha256()
+    shapes: dict[tuple[tuple[int, ...], ...], None] = {}
+    largest: Sample = ()
+    for index in range(count):
+        sample = [np.asarray(array) for array in dataset.load(index)]
+        check_sample(inputs, sample, name)
+        for array in sample:
+            digest.update(array.tobytes())
+        shapes[tuple(array.shape for array in sample)] = None
+        if not largest or sample_bytes(sample) > sample_bytes(largest):
+            largest = sample
+        link.step()
+    digest.update(np.asarray(getattr(dataset, "labels", ())[:count]).tobytes())
+    del shapes[tuple(array.shape for array in largest)]
+    largest = [
+        array.astype(spec.dtype, copy=False) for array, spec in zip(largest, inputs, strict=True)
+    ]
+    zeros = [np.zeros((), array.dtype) for array in largest]
+    others = [list(map(np.broadcast_to, zeros, each)) for each in shapes]
+    return digest.hexdigest(), [largest, *others]

@@ -1,0 +1,44 @@
+"""The `--option` keys that change a model's manifest, whatever the backend."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source
+from spanbench.errors import InputError
+from spanbench.models.formats import file_format
+
+_DECODING_OPTIONS = ("max_input_tokens", "min_new_tokens", "max_new_tokens", "num_beams")
+MODEL_OPTIONS = ("weights", *_DECODING_OPTIONS)
+_WHOLE_MODELS = ("onnx", "pt2", "torchscript")
+
+
+def with_options(manifest: Manifest, options: Mapping[str, str]) -> Manifest:
+    if "weights" in options:
+        source = _source_with(Path(options["weights"]).expanduser().absolute(), manifest)
+        manifest = manifest.model_copy(update={"sources": {ANY_BACKEND: source}})
+    given = {key: options[key] for key in _DECODING_OPTIONS if key in options}
+    if not given:
+        return manifest
+    if manifest.generation is None:
+        raise InputError(f"--option {next(iter(given))} is for a model that generates text")
+    for key, text in given.items():
+        if not (text.isascii() and text.isdigit() and len(text) < 10):
+            raise InputError(f"--option {key} takes a whole number, not '{text}'")
+    numbers: dict[str, Any] = {key: int(text) for key, text in given.items()}
+    try:
+        generation = replace(manifest.generation, **numbers)
+    except ValueError as problem:
+        raise InputError(f"--option: {problem}") from None
+    return manifest.model_copy(update={"generation": generation})
+
+
+def _source_with(path: Path, manifest: Manifest) -> Source:
+    """Bare weights go into the manifest's network; a whole model takes its place."""
+    if not path.exists():
+        raise InputError(f"--option weights: {path} does not exist")
+    own = manifest.sources.get(ANY_BACKEND)
+    if own and own.definition and path.is_file() and file_format(path) not in _WHOLE_MODELS:
+        return Source(definition=own.definition, file=str(path))
+    return Source(file=str(path))

@@ -1,0 +1,41 @@
+"""Finding a model's tokenizer file, without fetching the model."""
+
+import re
+from pathlib import Path
+
+from spanbench.conf.manifest import Source
+from spanbench.datasets.text import TOKENIZER_FILES, tokenizer_in
+from spanbench.errors import InputError
+from spanbench.models.hub import download_if_present
+
+
+def find_tokenizer(reference: str | None, source: Source | None) -> str | None:
+    """`reference` is a file, a folder or `[hf:]ORG/NAME[@REVISION]`. The model's own is next."""
+    found = None
+    if reference:
+        found = _named(reference)
+    elif source and source.hub:
+        found = _from_hub(source.hub, source.revision)
+    elif source and source.file:
+        path = Path(source.file)
+        found = tokenizer_in(path if path.is_dir() else path.parent)
+    return str(found.absolute()) if found else None
+
+
+def _named(reference: str) -> Path:
+    path = Path(reference).expanduser()
+    on_hub = re.fullmatch(r"(?:hf:)?(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?", reference)
+    if path.exists():
+        found = tokenizer_in(path) if path.is_dir() else path
+    elif on_hub and path.suffix not in (".json", ".txt"):
+        found = _from_hub(on_hub[1], on_hub[2])
+    else:
+        raise InputError(f"the tokenizer {reference} does not exist")
+    if found is None:
+        raise InputError(f"{reference} has no {' or '.join(TOKENIZER_FILES)}; check the name")
+    return found
+
+
+def _from_hub(repository: str, revision: str | None) -> Path | None:
+    files = (download_if_present(repository, name, revision) for name in TOKENIZER_FILES)
+    return next(filter(None, files), None)

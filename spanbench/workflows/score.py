@@ -1,0 +1,143 @@
+"""`score`: any LoadGen accuracy log, scored with no model loaded."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from spanbench.accuracy.base import Score
+from spanbench.accuracy.scoring import require_scorable, score_log
+from spanbench.conf.inputs import FLOAT_DTYPES, INTEGER_LIMITS
+from spanbench.conf.manifest import ANY_BACKEND, Manifest
+from spanbench.conf.registry import load_plugin, registered
+from spanbench.conf.tasks import Detection
+from spanbench.datasets.base import Dataset, DatasetRequest, samples_in
+from spanbench.errors import InputError, unknown_name
+from spanbench.harness.supervisor import Listener
+from spanbench.models.reference import resolve_reference
+from spanbench.models.tokenizer import find_tokenizer
+from spanbench.store import layout
+from spanbench.store.result import Accuracy
+from spanbench.workflows.scores import judge, write_accuracy_text
+
+_RESPONSE_DTYPES = (*FLOAT_DTYPES, *INTEGER_LIMITS)
+_PROGRESS_UPDATES = 100
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    log: Path
+    dataset: str | None = None
+    data_dir: Path | None = None
+    model: str | None = None
+    tokenizer: str | None = None
+    count: int | None = None
+    response_dtype: str | None = None
+    use_inv_map: bool = False
+    trust_code: bool = False
+    out: Path | None = None
+
+
+@dataclass(frozen=True)
+class ScoredLog:
+    accuracy: Accuracy
+    text: str
+    text_path: Path | None
+    """Where the line was saved, if it was."""
+
+
+def score_accuracy_log(request: ScoreRequest, listener: Listener) -> ScoredLog:
+    log = _find_log(request.log)
+    if request.response_dtype not in (None, *_RESPONSE_DTYPES):
+        problem = unknown_name("type", request.response_dtype or "", _RESPONSE_DTYPES)
+        raise InputError(f"--response-dtype: {problem}")
+    if (out := request.out) and (out.is_dir() or not out.parent.is_dir() or _same(out, log)):
+        raise InputError(f"--out: cannot write {out}; name a new file in a folder that exists")
+    manifest = resolve_reference(request.model) if request.model else None
+    name = _dataset_name(request, manifest)
+    dataset = _open_dataset(name, request, manifest)
+    require_scorable(dataset)
+    wanted, read = samples_in(dataset, request.count), 0
+
+    def step() -> None:
+        nonlocal read
+        if read <= wanted and read % (wanted // _PROGRESS_UPDATES + 1) == 0:
+            listener.progress("scoring", read / wanted, "")
+        read += 1
+
+    score, answered = score_log(log, name, dataset, wanted, step, request.response_dtype)
+    if answered < wanted:
+        listener.note(f"the log answers {answered:,} of {wanted:,} samples; only those are scored")
+    accuracy = judge(score, answered < len(dataset), manifest, name, listener.note)
+    return ScoredLog(accuracy, score.text, _save(score, log, request.out, listener))
+
+
+def _find_log(path: Path) -> Path:
+    """A folder stands for its log."""
+    for log in (path, path / layout.ACCURACY_LOG, path / layout.ACCURACY / layout.ACCURACY_LOG):
+        if log.exists() and not log.is_dir():
+            return log
+    raise InputError(
+        f"{path} has no {layout.ACCURACY_LOG}" if path.is_dir() else f"{path} does not exist"
+    )
+
+
+def _same(path: Path, other: Path) -> bool:
+    return path.exists() and path.samefile(other)
+
+
+def _dataset_name(request: ScoreRequest, manifest: Manifest | None) -> str:
+    scorable = sorted(registered("scorer"))
+    name = (request.dataset or (manifest and manifest.dataset) or "").lower()
+    if not name:
+        raise InputError(f"name the log's data set with --dataset: {', '.join(scorable)}")
+    if name not in scorable:
+        raise InputError(f"--dataset: {unknown_name('scored data set', name, scorable)}")
+    return name
+
+
+def _open_dataset(name: str, request: ScoreRequest, manifest: Manifest | None) -> Dataset:
+    dataset_class = load_plugin("dataset", name)
+    data = DatasetRequest(
+        data_dir=str(request.data_dir) if request.data_dir else None,
+        count=request.count,
+        trust_code=request.trust_code,
+    )
+    tokenizer, source = request.tokenizer, None
+    if manifest:
+        data = replace(
+            data,
+            inputs=manifest.inputs,
+            label_offset=manifest.label_offset,
+            detection=manifest.detection,
+        )
+        tokenizer = tokenizer or manifest.preprocess.tokenizer
+        source = manifest.sources.get(ANY_BACKEND) or next(iter(manifest.sources.values()))
+    if request.use_inv_map:
+        data = replace(data, detection=replace(data.detection or Detection(), use_inv_map=True))
+    if getattr(dataset_class, "needs_tokenizer", False):
+        data = replace(data, tokenizer=find_tokenizer(tokenizer, source))
+    dataset: Dataset = dataset_class(data)
+    if not len(dataset):
+        raise InputError(f"{name} has no samples")
+    return dataset
+
+
+def _save(score: Score, log: Path, out: Path | None, listener: Listener) -> Path | None:
+    path = out or log.with_name(Path(layout.ACCURACY_TEXT).name)
+    try:
+        if out is None and path.is_file():
+            kept = path.read_text(encoding="utf-8", errors="replace")
+            if score.text in kept.splitlines():
+                return path
+            # A run's own must match its result.json, and a submission's holds the log's hash.
+            if "hash=" in kept or (log.absolute().parent.parent / layout.RESULT).is_file():
+                listener.note(f"{path} has another score and is kept; use --out to save this one")
+                return None
+        write_accuracy_text(path, score)
+    except OSError as error:
+        if out:
+            raise InputError(
+                f"cannot write {path}: {error.strerror}; it scored {score.text}"
+            ) from None
+        listener.note(f"cannot write {path}: {error.strerror}; choose another place with --out")
+        return None
+    return path
