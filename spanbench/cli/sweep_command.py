@@ -1,5 +1,130 @@
 """`spanbench sweep`."""
 
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-def sweep() -> None:
-    raise NotImplementedError
+import typer
+
+from spanbench.cli import table_options
+from spanbench.cli.exit_status import ExitStatus, report_error
+from spanbench.cli.run_options import with_run_options
+from spanbench.errors import SpanbenchError
+
+if TYPE_CHECKING:
+    from spanbench.report.tables import TableOutput
+
+
+def _option(name: str, metavar: str | None, text: str, panel: str = "Sweep") -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="As for `spanbench run`, or a sweep file: a .toml with `model` and a `vary` table.",
+        show_default=False,
+    ),
+]
+Vary = Annotated[
+    list[str] | None,
+    _option(
+        "--vary",
+        "KEY=V1,V2",
+        "An option of `run`, or `batch`, `length`, `option.NAME` or `input.NAME`. Repeatable.",
+    ),
+]
+Bound = Annotated[
+    float | None,
+    _option(
+        "--max-latency-ms",
+        "MS",
+        "The p99 bound under which the best setting is picked. In Server, LoadGen's bound too.",
+    ),
+]
+Out = Annotated[
+    Path | None,
+    _option("--out", "DIR", "A new folder, or a sweep to resume. Default: its own inside `runs/`."),
+]
+Retry = Annotated[
+    bool, _option("--retry", None, "Run the cells that were INVALID or failed once more.")
+]
+Ray = Annotated[
+    str | None,
+    _option("--ray", "ADDRESS", "Run cells on a Ray cluster: HOST:PORT, ray://HOST:PORT or auto."),
+]
+TraceLevel = Annotated[
+    str | None,
+    _option(
+        "--trace-level",
+        "LEVEL",
+        "Default: library, for the top operators. none saves a pass in each cell.",
+        "Trace",
+    ),
+]
+
+
+@with_run_options()
+def sweep(
+    model: Model,
+    vary: Vary = None,
+    max_latency_ms: Bound = None,
+    out: Out = None,
+    retry: Retry = False,
+    ray: Ray = None,
+    trace_level: TraceLevel = None,
+    sort: table_options.Sort = None,
+    as_json: table_options.Json = False,
+    as_csv: table_options.Csv = False,
+    **given: Any,
+) -> None:
+    """Run a model over a grid of settings. The same command resumes after a kill."""
+    from spanbench.conf.sweep import read_request
+    from spanbench.report.sweep import SweepDisplay
+    from spanbench.report.tables import TableOutput
+    from spanbench.workflows.sweep import Sweep
+
+    output = TableOutput(0, sort, as_json, as_csv)
+    given |= {"max_latency_ms": max_latency_ms, "out": out, "trace_level": trace_level}
+    job = Sweep(read_request(model, vary or (), given))
+    try:
+        with SweepDisplay() as display:
+            job.run(display, retry=retry, ray_address=ray)
+    except (KeyboardInterrupt, SpanbenchError) as stop:
+        if not job.has_begun:
+            raise
+        _show(job.folder, output)
+        if isinstance(stop, SpanbenchError):
+            raise typer.Exit(report_error(stop)) from None
+        print("interrupted; the same command goes on from here", file=sys.stderr)
+        raise typer.Exit(ExitStatus.INTERRUPTED) from None
+    statuses = _show(job.folder, output)
+    if statuses != {"ok"}:
+        print("--retry runs the cells that are not ok once more", file=sys.stderr)
+        raise typer.Exit(ExitStatus.FAILED if statuses - {"ok", "invalid"} else ExitStatus.INVALID)
+
+
+def _show(folder: Path, output: "TableOutput") -> set[str]:
+    """Returns the statuses of the cells."""
+    from spanbench.analysis.sweep import open_sweep
+    from spanbench.report.console import make_console, printable
+    from spanbench.report.sweep import print_sweep
+    from spanbench.report.sweep_tables import cells_table, readable_cells_table
+    from spanbench.store.sweep import CSV, REPORT
+    from spanbench.workflows.sweep_outputs import write_outputs
+
+    results = open_sweep(folder)
+    try:
+        write_outputs(results)
+        saved = f"Saved in {folder}: {CSV}, {REPORT}"
+    except SpanbenchError as problem:
+        print(f"warning: {problem}", file=sys.stderr)
+        saved = f"Saved in {folder}"
+    if output.as_json or output.as_csv:
+        output.write(cells_table(results))
+        print(printable(saved), file=sys.stderr)
+    else:
+        print_sweep(make_console(), results, output.arranged(readable_cells_table(results)))
+        print(printable(saved))
+    return {cell.status for cell in results.cells}

@@ -72,13 +72,15 @@ def parse_key(text: str) -> str:
 def with_scenario_for(settings: RunSettings, keys: Collection[str]) -> RunSettings:
     """Settings whose scenario heeds every key, as one that ignores a key would vary only noise.
 
-    If the user named no scenario, the keys choose it.
+    If the user named no scenario, the keys choose it, and a fixed rate means Server.
     """
     limited = [key for key in _SCENARIOS_FOR if key in keys]
     if not limited or "scenario" in keys:
         return settings
     if "scenario" not in settings.model_fields_set:
-        settings = apply_values(settings, {"scenario": _SCENARIOS_FOR[limited[0]][0]})
+        hints = {*keys, *settings.model_fields_set & {"qps", "max_batch_delay_ms"}}
+        implied = next(scenarios[0] for key, scenarios in _SCENARIOS_FOR.items() if key in hints)
+        settings = apply_values(settings, {"scenario": implied})
     for key in limited:
         if settings.scenario not in _SCENARIOS_FOR[key]:
             raise InputError(

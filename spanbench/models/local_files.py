@@ -1,0 +1,74 @@
+"""The user's own files that a model is made of, found without running any of them."""
+
+import ast
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from spanbench.conf.manifest import Source, built_in_manifests
+from spanbench.conf.registry import missing_modules
+from spanbench.models.artifact import Artifact
+from spanbench.models.factory import split_factory
+from spanbench.models.reference import resolve_reference
+
+
+def is_local(reference: str) -> bool:
+    return reference.lower() not in built_in_manifests() and not reference.startswith("hf:")
+
+
+def absolute_path(path: Path | str) -> Path:
+    """With no `..`, but with links kept, as a file's neighbours are looked for beside the link."""
+    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+def local_files(reference: str) -> list[Path]:
+    """None for a built-in or hub model. A file that a factory opens for itself cannot be known."""
+    if not is_local(reference):
+        return []
+    files = {Path(reference)} if Path(reference).suffix.lower() == ".toml" else set()
+    for source in resolve_reference(reference).sources.values():
+        files |= set(_files_of(source))
+    return sorted(path for path in set(map(absolute_path, files)) if path.is_file())
+
+
+def _files_of(source: Source) -> Iterator[Path]:
+    if source.factory:
+        yield from _with_imports(split_factory(source.factory)[0])
+    elif source.file and not source.hub:
+        path = Path(source.file)
+        yield from _visible_files(path) if path.is_dir() else [path]
+        if path.suffix.lower() == ".onnx" and path.is_file() and not missing_modules(["onnx"]):
+            from spanbench.models.readers.onnx import read_onnx
+
+            yield from map(Path, read_onnx(Artifact("onnx", str(path))).data_files)
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for path in folder.rglob("*"):
+        if not any(
+            part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts
+        ):
+            yield path
+
+
+def _with_imports(factory_file: Path) -> set[Path]:
+    """The file, and the modules and packages beside it that it imports, directly or not."""
+    folder = factory_file.parent
+    found, unread = {factory_file}, [factory_file]
+    while unread:
+        for name in _imported_names(unread.pop()):
+            new = {folder / f"{name}.py", *(folder / name).rglob("*.py")} - found
+            found |= new
+            unread += new
+    return found
+
+
+def _imported_names(file: Path) -> Iterator[str]:
+    # A file that does not parse gets its error from the run that imports it.
+    with suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]

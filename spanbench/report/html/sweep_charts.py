@@ -1,0 +1,206 @@
+"""A sweep's charts. Only a cell with a `speed` is ever drawn as a number."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spanbench.analysis.sweep import Speed, SweepCell, SweepResults
+from spanbench.analysis.table import Unit
+from spanbench.conf.vary import describe_values
+from spanbench.report.html.charts import (
+    BAD,
+    NEUTRAL,
+    SERIES,
+    TEXT,
+    Chart,
+    axis,
+    bar_chart,
+    shortened,
+    time_unit,
+)
+from spanbench.report.sweep_tables import STATUS_WORDS
+from spanbench.report.units import duration_ns, format_cell, significant
+
+MAX_HEAT_MAPS = 24
+MAX_OPERATOR_BARS = 60
+_ROW_PX, _AXES_PX = 44, 100
+
+
+@dataclass(frozen=True)
+class Metric:
+    field: str
+    """Of `Speed`."""
+    title: str
+    unit: Unit
+    colours: tuple[str, str]
+
+
+METRICS = (
+    Metric("samples_per_second", "Samples/s", Unit.NUMBER, ("#e3f2e8", "#17693a")),
+    Metric("p99_ns", "p99 latency", Unit.NS, ("#fdeede", "#a8430b")),
+    Metric("p50_ns", "p50 latency", Unit.NS, ("#fdeede", "#a8430b")),
+    Metric("peak_memory_bytes", "Peak memory", Unit.BYTES, ("#e6eefa", "#1d4c96")),
+)
+
+
+def heat_maps(sweep: SweepResults, metric: Metric) -> list[Chart]:
+    """Over the two longest axes, with a map for each combination of the others, on one scale."""
+    axes = sweep.state.axes
+    longest = sorted(axes, key=lambda key: -len(axes[key]))
+    across, down = longest[0], next(iter(longest[1:]), None)
+    facets: dict[str, list[SweepCell]] = {}
+    for cell in sweep.cells:
+        others = {key: cell.values[key] for key in axes if key not in (across, down)}
+        facets.setdefault(describe_values(others), []).append(cell)
+    shades = [_shade(cell.speed, metric) for cell in sweep.cells if cell.speed] or [0]
+    # At least a factor of two from end to end, so that noise is not painted as a contrast.
+    scale = min(shades), max(*shades, min(shades) + math.log10(2))
+    left_out = len(facets) - MAX_HEAT_MAPS
+    return [
+        Chart(
+            ", ".join(filter(None, (metric.title, name))),
+            *_heat_map(cells, metric, across, down, scale),
+            note=f"{left_out} more maps are left out."
+            if number == MAX_HEAT_MAPS < len(facets)
+            else "",
+            height_px=_AXES_PX + _ROW_PX * (len(axes[down]) if down else 1),
+            half_width=len(facets) > 1,
+        )
+        for number, (name, cells) in enumerate(list(facets.items())[:MAX_HEAT_MAPS], start=1)
+    ]
+
+
+def _shade(speed: Speed, metric: Metric) -> float:
+    """A grid's values often span several powers of ten."""
+    return math.log10(max(getattr(speed, metric.field), 1e-9))
+
+
+def _heat_map(
+    cells: Sequence[SweepCell],
+    metric: Metric,
+    across: str,
+    down: str | None,
+    scale: tuple[float, float],
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    by_place = {(cell.values[across], cell.values[down] if down else ""): cell for cell in cells}
+    columns, rows = (list(dict.fromkeys(names)) for names in zip(*by_place, strict=True))
+    grid = [[by_place[column, row] for column in columns] for row in rows]
+    trace = {
+        "type": "heatmap",
+        "z": [[cell.speed and _shade(cell.speed, metric) for cell in row] for row in grid],
+        "text": [[_written(cell, metric) if cell.speed else "" for cell in row] for row in grid],
+        "customdata": [[describe_values(cell.values) for cell in row] for row in grid],
+        "texttemplate": "%{text}",
+        "textfont": {"size": 13},
+        "hovertemplate": "%{customdata}: %{text}<extra></extra>",
+        "hoverongaps": False,
+        "colorscale": list(enumerate(metric.colours)),
+        "zmin": scale[0],
+        "zmax": scale[1],
+        "showscale": False,
+        "xgap": 3,
+        "ygap": 3,
+    }
+    gaps = [
+        {"x": x, "y": y, "text": _written(cell, metric), "showarrow": False, "font": {"color": BAD}}
+        for y, row in enumerate(grid)
+        for x, cell in enumerate(row)
+        if not cell.speed
+    ]
+    layout = {
+        "xaxis": _named_places(across, columns, range=[-0.5, len(columns) - 0.5]),
+        "yaxis": _named_places(down or "", rows, range=[len(rows) - 0.5, -0.5]),
+        "annotations": gaps,
+    }
+    return [trace], layout
+
+
+def _written(cell: SweepCell, metric: Metric) -> str:
+    if cell.speed:
+        return format_cell(getattr(cell.speed, metric.field), metric.unit)
+    return "not timed" if cell.status == "ok" else STATUS_WORDS[cell.status]
+
+
+def _named_places(title: str, names: Sequence[str], **settings: Any) -> dict[str, Any]:
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [shortened(n) for n in names]}
+    return axis(title, showgrid=False, zeroline=False, fixedrange=True, **ticks, **settings)
+
+
+def frontier_chart(sweep: SweepResults) -> Chart:
+    unit, unit_ns = time_unit(max(cell.speed.p99_ns for cell in sweep.cells if cell.speed))
+    workloads, traces = sweep.workloads(), []
+    for workload, colour in zip(workloads, itertools.cycle(SERIES), strict=False):
+        frontier, name = workload.frontier, workload.name or "frontier"
+        beaten = [each for each in workload.measured if each not in frontier]
+        for points, style in (
+            (frontier, {"mode": "lines+markers", "line": {"color": colour, "shape": "hv"}}),
+            (beaten, {"mode": "markers", "showlegend": False}),
+            (workload.ranked[:1], {"mode": "markers+text", "showlegend": False}),
+        ):
+            symbol = (
+                "circle-open" if points is beaten else "circle" if points is frontier else "star"
+            )
+            traces.append(
+                {
+                    "type": "scatter",
+                    "name": name,
+                    "legendgroup": name,
+                    "x": [speed.p99_ns / unit_ns for _, speed in points],
+                    "y": [speed.samples_per_second for _, speed in points],
+                    "text": [workload.setting_of(cell) for cell, _ in points],
+                    "textposition": "top center",
+                    "textfont": {"color": TEXT},
+                    "cliponaxis": False,
+                    "customdata": [_described(cell, speed) for cell, speed in points],
+                    "hovertemplate": "%{customdata}<extra></extra>",
+                    "marker": {
+                        "color": colour,
+                        "symbol": symbol,
+                        "size": 15 if symbol == "star" else 8,
+                    },
+                    **style,
+                }
+            )
+    layout: dict[str, Any] = {
+        "xaxis": axis(f"p99 latency ({unit})", type="log"),
+        "yaxis": axis("samples/s", type="log"),
+        "showlegend": len(workloads) > 1,
+    }
+    note = "Lines join the settings that no other beats on both counts. A star is the best"
+    if bound_ms := sweep.state.bound_ms:
+        place = {"x0": bound_ms * 1e6 / unit_ns, "x1": bound_ms * 1e6 / unit_ns, "y0": 0, "y1": 1}
+        line = {"color": NEUTRAL, "dash": "dash"}
+        layout["shapes"] = [{"type": "line", "yref": "paper", "line": line, **place}]
+        note += f" within the dashed bound of {duration_ns(bound_ms * 1e6)}"
+    drawn = [trace for trace in traces if trace["x"]]
+    return Chart("Latency-throughput frontier", drawn, layout, f"{note}.", height_px=440)
+
+
+def _described(cell: SweepCell, speed: Speed) -> str:
+    return (
+        f"{describe_values(cell.values)}\n"
+        f"{significant(speed.samples_per_second)} samples/s, p99 {duration_ns(speed.p99_ns)}"
+    )
+
+
+def operators_chart(sweep: SweepResults) -> Chart:
+    traced = [cell for cell in sweep.cells if cell.operators]
+    cells = traced[:MAX_OPERATOR_BARS]
+    totals: Counter[str] = Counter()
+    shares = [{operator.name: operator.share for operator in cell.operators} for cell in cells]
+    for of_cell in shares:
+        totals.update(of_cell)
+    series = {
+        shortened(name): [100 * of_cell[name] if name in of_cell else None for of_cell in shares]
+        for name, _ in totals.most_common(len(SERIES))
+    }
+    return bar_chart(
+        "Where each cell's time goes",
+        [describe_values(cell.values) for cell in cells],
+        series,
+        "% of model time",
+        note=f"The first {len(cells)} of {len(traced)} cells." if cells != traced else "",
+    )

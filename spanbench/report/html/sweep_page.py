@@ -1,0 +1,57 @@
+"""A sweep's page: the best settings, the frontier, heat maps, operators and every cell."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from spanbench.analysis.sweep import SweepResults, open_sweep
+from spanbench.report.html.page import Block, Notice, Page, Paragraph, Section, Tabs
+from spanbench.report.html.sweep_charts import METRICS, frontier_chart, heat_maps, operators_chart
+from spanbench.report.sweep import errors_in
+from spanbench.report.sweep_tables import (
+    best_table,
+    cautions,
+    count_statuses,
+    describe_shared,
+    operators_table,
+    readable_cells_table,
+)
+
+
+def sweep_page(folder: Path) -> Page:
+    return page_for(open_sweep(folder))
+
+
+def page_for(sweep: SweepResults) -> Page:
+    measured = any(cell.speed for cell in sweep.cells)
+    best = best_table(sweep)
+    maps = Tabs({metric.title: heat_maps(sweep, metric) for metric in METRICS})
+    errors = [Notice(names, error, "bad") for error, names in errors_in(sweep).items()]
+    all_ok = all(cell.status == "ok" for cell in sweep.cells)
+    return Page(
+        f"Sweep of {sweep.state.model_name}",
+        [
+            Section("Best settings", [best, frontier_chart(sweep)] if best else []),
+            Section(
+                "Heat maps",
+                [maps] if measured else [],
+                "A cell that is INVALID, failed or missing has no number and no colour.",
+            ),
+            Section("Cells", [replace(readable_cells_table(sweep), title="Every cell"), *errors]),
+            Section("Operators", _operators(sweep) if measured else []),
+            Section("Notes", [Paragraph(caution) for caution in cautions(sweep)]),
+        ],
+        subtitle=describe_shared(sweep),
+        badge=count_statuses(sweep),
+        tone="good" if all_ok else "warn" if sweep.runs else "bad",
+    )
+
+
+def _operators(sweep: SweepResults) -> list[Block]:
+    if not any(cell.operators for cell in sweep.cells):
+        return [
+            Paragraph(
+                "No cell's trace has operators. They need --trace-level library, "
+                "and a backend that reports them."
+            )
+        ]
+    return [operators_chart(sweep), operators_table(sweep)]

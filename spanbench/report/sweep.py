@@ -1,0 +1,102 @@
+"""A sweep in the terminal: its progress on stderr, then its results."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from spanbench.analysis.sweep import SweepResults, speed_of
+from spanbench.analysis.table import Table
+from spanbench.conf.vary import describe_values
+from spanbench.errors import InputError
+from spanbench.report.console import printable
+from spanbench.report.progress import ProgressDisplay
+from spanbench.report.sweep_tables import STATUS_WORDS, best_table, cautions, count_statuses
+from spanbench.report.tables import print_table
+from spanbench.report.units import counted, duration_ns, rough_duration, significant
+from spanbench.store.result import Result
+from spanbench.store.run_folder import load
+from spanbench.store.sweep import CellRecord, SweepState
+
+_STYLES = {"ok": "green", "invalid": "yellow"}
+
+
+class SweepDisplay(ProgressDisplay):
+    """A line for each cell that finishes, and the bar of the one that is running."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+        self._folder, self._total, self._running = Path(), 0, ""
+
+    def began(self, folder: Path, state: SweepState, waiting: int, estimate_s: float) -> None:
+        self._folder, self._total = folder, len(state.grid())
+        scenario = f" in {state.settings['scenario']}" if "scenario" in state.settings else ""
+        self._say(
+            f"Sweeping {state.model_name}{scenario} over {' and '.join(state.axes)}: "
+            f"{counted(self._total, 'cell')}, into {folder}"
+        )
+        estimate = f"about {rough_duration(estimate_s)}"
+        if not waiting:
+            self._say("All of them finished earlier; a new --out measures them again")
+        elif waiting < self._total:
+            self._say(f"{self._total - waiting} finished earlier; the other {waiting}: {estimate}")
+        else:
+            self._say(f"Estimate: {estimate}, or longer if the model is slow to load or to answer")
+
+    def cell_started(self, values: dict[str, str], node: str | None) -> None:
+        self._running = describe_values(values)
+        if node:
+            self._say(Text(printable(f"{self._running}: started on {node}"), "dim"))
+
+    def cell_finished(self, record: CellRecord, waiting: int, estimate_s: float) -> None:
+        line = Text(f"[{self._total - waiting}/{self._total}] ")
+        line.append(printable(f"{describe_values(record.values)}: "))
+        line.append(STATUS_WORDS[record.status], _STYLES.get(record.status, "red"))
+        with suppress(InputError):
+            if record.status == "ok" and (speed := speed_of(load(self._folder / record.folder))):
+                line.append(f", {significant(speed.samples_per_second)} samples/s")
+                line.append(f", p99 {duration_ns(speed.p99_ns)}")
+        if record.error:
+            line.append(printable(f": {record.error}"))
+        if waiting:
+            line.append(f" (about {rough_duration(estimate_s)} left)", "dim")
+        self._say(line)
+
+    def note(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            super().note(text)
+
+    def planned(self, result: Result, estimates_s: dict[str, float]) -> None:
+        """The sweep has its own estimate."""
+
+    def progress(self, label: str, fraction: float | None, detail: str) -> None:
+        super().progress(label, fraction, printable(f"{self._running}  {detail}"))
+
+    def _say(self, line: str | Text) -> None:
+        self._console.print(printable(line) if isinstance(line, str) else line, soft_wrap=True)
+
+
+def print_sweep(console: Console, sweep: SweepResults, cells: Table) -> None:
+    print_table(console, cells)
+    if best := best_table(sweep):
+        print_table(console, best)
+    console.print()
+    for error, names in errors_in(sweep).items():
+        console.print(
+            Text.assemble((printable(f"{names}: "), "bold"), printable(error)), soft_wrap=True
+        )
+    for caution in cautions(sweep):
+        console.print(Text(printable(caution), "dim"), soft_wrap=True)
+    console.print(count_statuses(sweep))
+
+
+def errors_in(sweep: SweepResults) -> dict[str, str]:
+    """Each error once, with the cells that had it."""
+    names: dict[str, list[str]] = {}
+    for cell in sweep.cells:
+        if cell.error:
+            names.setdefault(cell.error, []).append(describe_values(cell.values))
+    return {error: "; ".join(cells) for error, cells in names.items()}

@@ -1,0 +1,199 @@
+"""A sweep's tables, and the cautions that go with them, for the terminal, CSV and HTML."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from spanbench.analysis.sweep import MISSING, SweepCell, SweepResults, Workload
+from spanbench.analysis.table import Cell, Column, Figure, Row, Table, Unit
+from spanbench.conf.choices import Scenario
+from spanbench.conf.vary import describe_values
+from spanbench.report.units import counted, duration_ns
+from spanbench.store.run_folder import Run
+
+STATUS_WORDS = {
+    "ok": "ok",
+    "invalid": "INVALID",
+    "failed": "failed",
+    "out_of_memory": "out of memory",
+    MISSING: "missing",
+}
+CLOSE_SHARE = 0.1
+"""One run each cannot tell apart cells whose throughputs are this near."""
+_SPEED_COLUMNS = (
+    Column("samples_per_second", "Samples/s", Unit.NUMBER),
+    Column("p50_ns", "p50", Unit.NS),
+    Column("p99_ns", "p99", Unit.NS),
+    Column("peak_memory_bytes", "Peak memory", Unit.BYTES),
+)
+_SHOWN_SETTINGS = ("backend", "device", "dtype", "scenario", "dataset")
+
+
+def cells_table(sweep: SweepResults) -> Table:
+    axes = sweep.state.axes
+    numeric = {key for key in axes if all(map(_is_whole_number, axes[key]))}
+    metrics = dict.fromkeys(
+        name for run in sweep.runs if run.accuracy for name in run.accuracy.metrics
+    )
+    columns = [
+        *(Column(key, key, Unit.COUNT if key in numeric else Unit.TEXT) for key in axes),
+        Column("status", "Status"),
+        *_SPEED_COLUMNS,
+        *(Column(name, name, Unit.NUMBER) for name in metrics),
+        Column("top_operator", "Top operator", optional=True),
+        Column("top_operator_share", "Share", Unit.SHARE, optional=True),
+        Column("node", "Node", optional=True),
+        Column("mean_batch_size", "Mean batch", Unit.NUMBER, optional=True),
+        Column("frontier", "Frontier", optional=True),
+        Column("best", "Best", optional=True),
+        Column("error", "Error", optional=True),
+        Column("folder", "Folder", optional=True),
+    ]
+    workloads = sweep.workloads() if sweep.has_choices else []
+    frontier = {cell for workload in workloads for cell, _ in workload.frontier}
+    best = {cell for workload in workloads for cell, _ in workload.ranked[:1]}
+    rows = []
+    for cell in sweep.cells:
+        row: Row = {key: int(v) if key in numeric else v for key, v in cell.values.items()}
+        if workloads and cell.speed:
+            row |= {"frontier": cell in frontier, "best": cell in best}
+        rows.append(row | _measurements(cell))
+    title = f"Sweep of {sweep.state.model_name}"
+    figures = [Figure("folder", "Folder", Unit.TEXT, str(sweep.folder))]
+    return Table("sweep", title, columns, rows, describe_shared(sweep), figures, [*cautions(sweep)])
+
+
+def _is_whole_number(text: str) -> bool:
+    return text.isdecimal() and str(int(text)) == text
+
+
+def _measurements(cell: SweepCell) -> Row:
+    row: dict[str, Cell] = {"status": cell.status, "error": cell.error}
+    if cell.record:
+        row |= {"node": cell.record.node, "folder": cell.record.folder}
+    if cell.speed:
+        row |= vars(cell.speed)
+    if cell.run and cell.run.accuracy:
+        row |= cell.run.accuracy.metrics
+    for operator in cell.operators[:1]:
+        row |= {"top_operator": operator.name, "top_operator_share": operator.share}
+    return row
+
+
+def readable_cells_table(sweep: SweepResults) -> Table:
+    """For a person, who gets the errors and the best cells apart."""
+    table = cells_table(sweep)
+    columns = [c for c in table.columns if c.key not in ("error", "folder", "frontier", "best")]
+    rows = [row | {"status": STATUS_WORDS[row["status"]]} for row in table.rows]
+    return Table(table.name, table.title, columns, rows, table.source)
+
+
+def best_table(sweep: SweepResults) -> Table | None:
+    """None where there is nothing to choose between."""
+    if not sweep.has_choices or not any(cell.speed for cell in sweep.cells):
+        return None
+    workloads = sweep.workloads()
+    columns = [
+        *(Column(key, key) for key in workloads[0].values),
+        Column("setting", "Setting"),
+        *(_SPEED_COLUMNS[0], _SPEED_COLUMNS[2]),
+        Column("close", f"Within {CLOSE_SHARE:.0%}"),
+    ]
+    rows = [workload.values | _best_of(workload) for workload in workloads]
+    title, notes = "Highest throughput", []
+    if bound_ms := sweep.state.bound_ms:
+        title += f" with p99 within {duration_ns(bound_ms * 1e6)}"
+    elif "max_latency_ms" not in sweep.state.axes:
+        notes.append("--max-latency-ms picks the best setting under a bound.")
+    if any(row.get("close") for row in rows):
+        notes.append("Each cell ran once; `spanbench compare` tells close settings apart.")
+    return Table("best", title, columns, rows, notes=notes)
+
+
+def _best_of(workload: Workload) -> Row:
+    if not workload.ranked:
+        return {"setting": "none meets the bound" if workload.measured else "none was measured"}
+    (cell, speed), *others = workload.ranked
+    least = (1 - CLOSE_SHARE) * speed.samples_per_second
+    close = [workload.setting_of(other) for other, its in others if its.samples_per_second >= least]
+    return {
+        "setting": workload.setting_of(cell),
+        "samples_per_second": speed.samples_per_second,
+        "p99_ns": speed.p99_ns,
+        "close": "; ".join(close) or None,
+    }
+
+
+def operators_table(sweep: SweepResults) -> Table:
+    columns = (
+        Column("cell", "Cell"),
+        Column("rank", "Rank", Unit.COUNT),
+        Column("name", "Operator"),
+        Column("share", "Share of model time", Unit.SHARE),
+        Column("per_sample_ns", "For one sample", Unit.NS),
+    )
+    rows = [
+        {"cell": describe_values(cell.values), "rank": rank} | vars(operator)
+        for cell in sweep.cells
+        for rank, operator in enumerate(cell.operators, start=1)
+    ]
+    return Table("operators", "Top operators", columns, rows, "From each cell's trace")
+
+
+def count_statuses(sweep: SweepResults) -> str:
+    counts = Counter(cell.status for cell in sweep.cells)
+    parts = [f"{counts[status]} {word}" for status, word in STATUS_WORDS.items() if counts[status]]
+    return f"{counted(len(sweep.cells), 'cell')}: {', '.join(parts)}"
+
+
+def describe_shared(sweep: SweepResults) -> str:
+    """The main settings on which all the measured cells agree."""
+    found = [
+        {str(run.config[name].value or "") for run in sweep.runs}
+        for name in _SHOWN_SETTINGS
+        if name not in sweep.state.axes
+    ]
+    return ", ".join(filter(None, (values.pop() for values in found if len(values) == 1)))
+
+
+def cautions(sweep: SweepResults) -> Iterator[str]:
+    scored = [run for run in sweep.runs if run.performance]
+    for run in scored:
+        if run.config["scenario"].value == Scenario.OFFLINE:
+            yield "In Offline, p50 and p99 are the times of a batch."
+            break
+    for run in scored:
+        if run.config["scenario"].value == Scenario.SERVER and run.config["qps"].source not in (
+            "flag",
+            "user.conf",
+        ):
+            yield "Server ran at a default rate, not its peak; vary qps to load it."
+            break
+    if any(run.performance and run.performance.traced for run in scored):
+        yield "The scored passes were traced, so their times include the trace's cost."
+    yield from _unlike_environments(sweep.runs)
+    cells_by_note: dict[str, list[str]] = {}
+    for cell in sweep.cells:
+        for note in _notes_of(cell.run) if cell.run else ():
+            cells_by_note.setdefault(note, []).append(describe_values(cell.values))
+    for note, cells in cells_by_note.items():
+        which = cells[0] if len(cells) == 1 else f"{len(cells)} cells"
+        yield f"{'Every cell' if len(cells) == len(sweep.cells) else which}: {note}."
+
+
+def _notes_of(run: Run) -> Iterator[str]:
+    yield from run.notes
+    if run.performance and run.performance.compilations:
+        yield "the model compiled while it was timed"
+
+
+def _unlike_environments(runs: Sequence[Run]) -> Iterator[str]:
+    found: dict[str, set[str]] = {}
+    for run in runs:
+        machine = run.environment
+        facts = {"CPUs": f"{machine.cpu} x{machine.cpu_count}", "GPUs": machine.gpu}
+        facts |= {f"versions of {name}": version for name, version in machine.versions.items()}
+        for what, value in facts.items():
+            found.setdefault(what, set()).update([value] if value else [])
+    for what, values in found.items():
+        if len(values) > 1:
+            yield f"Cells ran on different {what} ({', '.join(sorted(values))}); compare with care."

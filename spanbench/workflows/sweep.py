@@ -1,0 +1,142 @@
+"""`sweep`: every cell of a grid that has not finished yet, with `sweep.json` kept true."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from spanbench.conf.inputs import InputSpec
+from spanbench.conf.registry import require
+from spanbench.conf.sweep import Grid, GridCell, SweepRequest, build_grid
+from spanbench.conf.vary import INPUT, LENGTH
+from spanbench.errors import InputError, RunError
+from spanbench.models.definitions import DEFINITIONS
+from spanbench.models.reference import resolve_reference
+from spanbench.models.signature import with_lengths
+from spanbench.store.atomic import remove
+from spanbench.store.sweep import CellRecord, SweepState, cell_folder, claimed, write_state
+from spanbench.workflows.plan import plan_run
+from spanbench.workflows.run import RunListener
+from spanbench.workflows.sweep_cell import run_cell
+from spanbench.workflows.sweep_estimate import expected_s, remaining_s
+from spanbench.workflows.sweep_resume import Sources, default_folder, new_state, resume
+
+
+class SweepListener(RunListener, Protocol):
+    def began(self, folder: Path, state: SweepState, waiting: int, estimate_s: float) -> None: ...
+
+    def cell_started(self, values: dict[str, str], node: str | None) -> None: ...
+
+    def cell_finished(self, record: CellRecord, waiting: int, estimate_s: float) -> None: ...
+
+
+class Runner(Protocol):
+    def cells_at_once(self, cells: Sequence[GridCell]) -> int: ...
+
+    def run(self, cells: Sequence[GridCell], folder: Path) -> Iterator[CellRecord]:
+        """Each cell's record, once its run folder is in `folder`."""
+
+
+class Sweep:
+    """Making one checks all that can be checked before a folder exists."""
+
+    def __init__(self, request: SweepRequest) -> None:
+        self._grid = build_grid(_with_declared_inputs(request))
+        self._expected_s = _plan_cells(self._grid)
+        self._sources = Sources(self._grid)
+        self._state = new_state(self._grid, self._sources)
+        self.folder = self._grid.out or default_folder(self._state)
+        self.has_begun = False
+        """Whether `folder` holds this sweep, and so is worth showing after an interruption."""
+
+    def run(self, listener: SweepListener, *, retry: bool, ray_address: str | None) -> None:
+        state = self._state
+        with ExitStack() as stack:
+            runner: Runner = _OneByOne(listener)
+            if ray_address is not None:
+                require(["ray"], extra="ray", needed_by="--ray")
+                from spanbench.workflows.ray_cluster import connected
+
+                runner = stack.enter_context(connected(ray_address, self._grid.cells, listener))
+            stack.enter_context(claimed(self.folder))
+            resume(self.folder, state, retry)
+            write_state(self.folder, state)
+            self.has_begun = True
+            waiting = self._waiting()
+            at_once = runner.cells_at_once(self._grid.cells)
+            listener.began(self.folder, state, len(waiting), self._remaining_s(at_once))
+            for finished, record in enumerate(runner.run(waiting, self.folder), start=1):
+                self._keep(record)
+                listener.cell_finished(record, len(waiting) - finished, self._remaining_s(at_once))
+
+    def _waiting(self) -> list[GridCell]:
+        finished = {record.folder for record in self._state.cells}
+        return [cell for cell in self._grid.cells if cell_folder(cell.values) not in finished]
+
+    def _keep(self, record: CellRecord) -> None:
+        if name := self._sources.changed():
+            remove(self.folder / record.folder)
+            raise RunError(
+                f"the files of the sweep's {name} changed while it ran; undo that and run it "
+                "again to go on, or start again in a new folder"
+            )
+        self._state.cells.append(record)
+        write_state(self.folder, self._state)
+
+    def _remaining_s(self, cells_at_once: int) -> float:
+        waiting_s, overruns_s = dict(self._expected_s), []
+        for record in self._state.cells:
+            expected = waiting_s.pop(record.folder, None)
+            if expected and record.took_s and record.status in ("ok", "invalid"):
+                overruns_s.append(record.took_s - expected)
+        return remaining_s(list(waiting_s.values()), overruns_s, cells_at_once)
+
+
+class _OneByOne:
+    def __init__(self, listener: SweepListener) -> None:
+        self._listener = listener
+
+    def cells_at_once(self, cells: Sequence[GridCell]) -> int:
+        return 1
+
+    def run(self, cells: Sequence[GridCell], folder: Path) -> Iterator[CellRecord]:
+        for cell in cells:
+            self._listener.cell_started(cell.values, None)
+            yield run_cell(cell.values, cell.settings, folder, self._listener)
+
+
+def _plan_cells(grid: Grid) -> dict[str, float]:
+    """The expected seconds of each cell that can run, by its folder.
+
+    A value that can run in no cell is a mistake, and is refused now. One that only some others
+    rule out, as a backend does another's option, makes failed cells.
+    """
+    expected: dict[str, float] = {}
+    problems: dict[tuple[str, str], InputError] = {}
+    usable: set[tuple[str, str]] = set()
+    for cell in grid.cells:
+        try:
+            expected[cell_folder(cell.values)] = expected_s(plan_run(cell.settings))
+        except InputError as problem:
+            problems = dict.fromkeys(cell.values.items(), problem) | problems
+        else:
+            usable |= cell.values.items()
+    for (key, value), found in problems.items():
+        if (key, value) not in usable:
+            raise InputError(f"--vary {key}={value}: {found}") if expected else found
+    return expected
+
+
+def _with_declared_inputs(request: SweepRequest) -> SweepRequest:
+    """An input's axis can be varied with no --input, if a manifest or definition has the inputs."""
+    varies_inputs = any(key == LENGTH or key.startswith(INPUT) for key in request.axes)
+    if not varies_inputs or request.given.get("inputs") or "model" in request.axes:
+        return request
+    manifest = resolve_reference(request.given["model"])
+    inputs: Sequence[InputSpec] = manifest.inputs
+    for source in manifest.sources.values():
+        if not inputs and source.definition:
+            definition = DEFINITIONS[source.definition]
+            inputs = [with_lengths(spec, definition.default_lengths) for spec in definition.inputs]
+    return replace(request, given=request.given | {"inputs": [str(spec) for spec in inputs]})

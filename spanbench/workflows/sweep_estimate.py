@@ -1,0 +1,35 @@
+"""How long a sweep will take: from its settings at first, then from the cells that have run."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from spanbench.conf.choices import Mode, Scenario, TraceLevel
+from spanbench.harness.loadgen import OFFLINE_SLACK
+from spanbench.harness.sizing import OFFLINE_HEADROOM
+from spanbench.workflows.plan import Plan
+
+# Starting a process and importing a framework, with calibration or tracing spread over them.
+_CHILD_S = 4.0
+_NUMPY_CHILD_S = 1.0
+
+
+def expected_s(plan: Plan) -> float:
+    """For a model that is quick to load and to answer, which is all that can be said unrun."""
+    settings, values = plan.settings, plan.loadgen.values
+    traces = settings.trace_level is not TraceLevel.NONE and not settings.trace_scored
+    children = 1 + (2 if settings.mode is Mode.BOTH else 1) + traces
+    timed_s: float = 0 if settings.mode is Mode.ACCURACY else values["min_duration_ms"] / 1000
+    if settings.scenario is Scenario.OFFLINE:
+        timed_s *= OFFLINE_SLACK * OFFLINE_HEADROOM
+    if settings.scenario is Scenario.SERVER and plan.loadgen.from_user("server_target_qps"):
+        timed_s = max(timed_s, values["min_query_count"] / values["server_target_qps"])
+    return timed_s + children * (_NUMPY_CHILD_S if plan.backend == "numpy" else _CHILD_S)
+
+
+def remaining_s(
+    waiting_s: Sequence[float], overruns_s: Sequence[float], cells_at_once: int
+) -> float:
+    """`overruns_s` is how much longer than expected each measured cell took."""
+    overrun_s = median(overruns_s) if overruns_s else 0
+    each_s = [max(0, expected + overrun_s) for expected in waiting_s]
+    return max([sum(each_s) / cells_at_once, *each_s])

@@ -1,0 +1,153 @@
+"""What makes two sweeps the same one, and which of a folder's cells still stand."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from spanbench.conf.sweep import PATH_FIELDS, Grid
+from spanbench.conf.vary import value_of
+from spanbench.errors import InputError
+from spanbench.models.local_files import absolute_path, is_local, local_files
+from spanbench.models.reference import resolve_reference
+from spanbench.store.atomic import remove
+from spanbench.store.cache import file_sha256, fingerprint
+from spanbench.store.run_folder import DEFAULT_PARENT, load
+from spanbench.store.sweep import CELLS, SweepState, cell_folder, is_sweep, read_state
+from spanbench.workflows.sweep_cell import finished_cell
+
+_NO_EFFECT_ON_RESULTS = ("timeout", "load_timeout", "trust_code")
+
+
+class Sources:
+    """The user's files behind a grid, as they were when the sweep began."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._files: dict[str, list[Path]] = {}
+        data_dirs: dict[str, Path] = {}
+        for cell in grid.cells:
+            settings = cell.settings
+            if (name := _named("model", cell.values)) not in self._files:
+                self._files[name] = local_files(settings.model)
+            if settings.user_conf:
+                self._files[_named("user_conf", cell.values)] = [settings.user_conf]
+            if settings.data_dir:
+                data_dirs[_named("data_dir", cell.values)] = settings.data_dir
+        self._stamps = {name: _stamps(files) for name, files in self._files.items()}
+        self.fingerprints = {name: _contents(files) for name, files in self._files.items()}
+        self.fingerprints |= {name: _listing(folder) for name, folder in data_dirs.items()}
+
+    def changed(self) -> str | None:
+        """The setting whose files have been edited since."""
+        for name, files in self._files.items():
+            if _stamps(files) != self._stamps[name] and _contents(files) != self.fingerprints[name]:
+                return name
+        return None
+
+
+def _named(field: str, values: dict[str, str]) -> str:
+    return f"{field}={values[field]}" if field in values else field
+
+
+def _stamps(files: list[Path]) -> list[tuple[int, int]]:
+    found = [file.stat() for file in files if file.is_file()]
+    return [(stat.st_mtime_ns, stat.st_size) for stat in found]
+
+
+def _contents(files: list[Path]) -> str:
+    try:
+        return fingerprint(*(file_sha256(file) for file in files if file.is_file()))
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _listing(folder: Path) -> str:
+    """Names and sizes, since reading a whole data set could take longer than the sweep."""
+    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+    return fingerprint([(str(file.relative_to(folder)), file.stat().st_size) for file in files])
+
+
+def new_state(grid: Grid, sources: Sources) -> SweepState:
+    models = dict.fromkeys(cell.settings.model for cell in grid.cells)
+    return SweepState(
+        model_name=", ".join(resolve_reference(model).name for model in models),
+        settings=dict(_shared_settings(grid)),
+        fingerprints=sources.fingerprints,
+        axes=grid.axes,
+        bound_ms=grid.bound_ms,
+    )
+
+
+def _shared_settings(grid: Grid) -> Iterator[tuple[str, Any]]:
+    """Those that differ from their defaults, so that an option added later changes no sweep."""
+    shared = grid.shared
+    for name, value in shared:
+        default = type(shared).model_fields[name].get_default(call_default_factory=True)
+        if name in _NO_EFFECT_ON_RESULTS or name in grid.axes or value == default:
+            continue
+        if name in PATH_FIELDS or (name == "model" and is_local(value)):
+            # By name alone, so that the folder can be moved: the fingerprints hold the rest.
+            yield name, absolute_path(value).name
+        elif name == "inputs":
+            yield name, [str(spec) for spec in value]
+        else:
+            yield name, value if name == "options" else value_of(shared, name)
+
+
+def default_folder(state: SweepState) -> Path:
+    """The same for the same model, settings and keys, so that the same command resumes."""
+    shared_files = {name: found for name, found in state.fingerprints.items() if "=" not in name}
+    identity = json.dumps([state.settings, shared_files, sorted(state.axes)], sort_keys=True)
+    name = "models" if "model" in state.axes else re.sub(r"[^\w.-]+", "-", state.model_name)[:60]
+    return DEFAULT_PARENT / f"sweep-{name}-{fingerprint(identity)[:8]}"
+
+
+def resume(folder: Path, state: SweepState, retry: bool) -> None:
+    """Give `state` the finished cells in `folder`, and clear the way for the others."""
+    if not is_sweep(folder):
+        return
+    earlier = read_state(folder)
+    if difference := next(_differences(earlier, state), None):
+        raise InputError(
+            f"{folder} holds a different sweep: {difference}; choose a new folder with --out"
+        )
+    state.fingerprints = earlier.fingerprints | state.fingerprints
+    state.cells = earlier.cells
+    for abandoned in (folder / CELLS).glob(".partial-*"):
+        remove(abandoned)
+    for values, record in state.grid():
+        path = folder / cell_folder(values)
+        if record and not (retry and record.status != "ok") and _stands(record.status, path):
+            continue
+        if record:
+            state.cells.remove(record)
+        else:
+            # It may have finished in the instant before a kill.
+            with suppress(InputError):
+                if (run := load(path)).status == "ok":
+                    state.cells.append(finished_cell(values, run))
+                    continue
+        remove(path)
+
+
+def _stands(status: str, path: Path) -> bool:
+    """A measured cell is run again if its folder has been deleted or damaged."""
+    if status not in ("ok", "invalid"):
+        return True
+    with suppress(InputError):
+        return load(path).status != "interrupted"
+    return False
+
+
+def _differences(earlier: SweepState, now: SweepState) -> Iterator[str]:
+    if earlier.axes.keys() != now.axes.keys():
+        yield f"it varies {' and '.join(earlier.axes)}, not {' and '.join(now.axes)}"
+    for name in sorted(earlier.settings.keys() | now.settings.keys(), key=lambda n: n != "model"):
+        was, has = (state.settings.get(name, "the default") for state in (earlier, now))
+        if was != has:
+            yield f"its {name} is {was}, not {has}"
+    for name in earlier.fingerprints.keys() & now.fingerprints.keys():
+        if earlier.fingerprints[name] != now.fingerprints[name]:
+            yield f"the files of its {name} have changed"
