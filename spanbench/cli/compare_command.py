@@ -1,5 +1,110 @@
 """`spanbench compare`."""
 
+import re
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
-def compare() -> None:
-    raise NotImplementedError
+import typer
+
+from spanbench.cli import options as opt
+from spanbench.cli.exit_status import ExitStatus, report_interruption
+from spanbench.cli.run_options import with_run_options
+from spanbench.errors import InputError
+
+if TYPE_CHECKING:
+    from spanbench.store.comparison import Comparison
+
+_Targets = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="MODEL... | RUN...",
+        help="One or more models, as for `run`; or run folders. The first is the baseline.",
+        show_default=False,
+    ),
+]
+
+
+@with_run_options()
+def compare(
+    targets: _Targets,
+    backend: opt.Backends = None,
+    vary: opt.Contrast = None,
+    rounds: opt.Rounds = None,
+    fail_if_slower: opt.FailIfSlower = None,
+    out: opt.Out = None,
+    as_json: opt.Json = False,
+    markdown: opt.Markdown = False,
+    **given: Any,
+) -> None:
+    """Say which backend, model, setting or stored run is faster, how surely, and where."""
+    from spanbench.store import layout
+    from spanbench.store.comparison import load_comparison
+    from spanbench.workflows import compare as workflow
+    from spanbench.workflows.open_run import RunInterrupted
+    from spanbench.workflows.run_report import write_report_beside
+
+    if as_json and markdown:
+        raise InputError("give either --json or --markdown")
+    allowed_share = None if fail_if_slower is None else _share(fail_if_slower, rounds)
+    try:
+        comparison = workflow.compare(
+            *targets, backend=backend, vary=vary, rounds=rounds, out=out, progress=True, **given
+        )
+    except RunInterrupted as interruption:
+        _show(load_comparison(interruption.folder), None, as_json, markdown)
+        raise typer.Exit(report_interruption(interruption.folder)) from None
+    _show(comparison, allowed_share, as_json, markdown)
+    if comparison.folder and not (comparison.folder / layout.REPORT).exists():
+        write_report_beside(comparison.folder)
+    raise typer.Exit(_exit_status(comparison, allowed_share))
+
+
+def _share(text: str, rounds: int | None) -> float:
+    from spanbench.analysis.ratios import MIN_ROUNDS
+
+    number = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+) *(%?)", text.strip())
+    # A bare 0.05 could be meant as a share or as a percentage.
+    if not number or (not number[2] and 0 < float(number[1]) < 1):
+        raise InputError(f"--fail-if-slower: write a percentage, such as 5%, not '{text}'")
+    if rounds is not None and rounds < MIN_ROUNDS:
+        raise InputError(f"--fail-if-slower needs a verdict, so --rounds {MIN_ROUNDS} or more")
+    return float(number[1]) / 100
+
+
+def _show(
+    comparison: "Comparison", allowed_share: float | None, as_json: bool, markdown: bool
+) -> None:
+    from spanbench.report import comparison_words as words
+    from spanbench.report.comparison import comparison_markdown, print_comparison
+    from spanbench.report.console import make_console, printable
+    from spanbench.store.run_folder import result_json
+
+    if markdown:
+        print(comparison_markdown(comparison, allowed_share), end="")
+    elif not as_json:
+        print_comparison(make_console(), comparison, allowed_share)
+    else:
+        print(result_json(comparison), end="")
+        said = words.statements(comparison, allowed_share)
+        alarms = [f"{each.text} ({each.detail})" for each in said if each.tone == "bad"]
+        for warning in (*alarms, *words.warnings(comparison)):
+            print(f"warning: {printable(warning)}", file=sys.stderr)
+
+
+def _exit_status(comparison: "Comparison", allowed_share: float | None) -> ExitStatus:
+    from spanbench.analysis.comparison import regressions
+
+    if comparison.status in ("failed", "interrupted"):
+        return ExitStatus.FAILED
+    if comparison.status == "invalid":
+        return ExitStatus.INVALID
+    if allowed_share is None:
+        return ExitStatus.DONE
+    if regressions(comparison, allowed_share):
+        return ExitStatus.INVALID
+    # A gate that could not have failed must not pass.
+    judged = {p.candidate: p.why for p in comparison.pairs if p.baseline == comparison.baseline}
+    for name in (each.name for each in comparison.contenders if each.name != comparison.baseline):
+        if why := judged.get(name, "it takes two runs that were timed"):
+            raise InputError(f"--fail-if-slower has no verdict on {name}: {why}")
+    return ExitStatus.DONE

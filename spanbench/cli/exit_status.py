@@ -2,6 +2,7 @@
 
 import sys
 from enum import IntEnum
+from pathlib import Path
 
 from spanbench.errors import InputError, SpanbenchError
 
@@ -17,3 +18,8 @@ class ExitStatus(IntEnum):
 def report_error(error: SpanbenchError) -> ExitStatus:
     print(f"error: {error}", file=sys.stderr)
     return ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.FAILED
+
+
+def report_interruption(folder: Path) -> ExitStatus:
+    print(f"interrupted; what had finished is in {folder}", file=sys.stderr)
+    return ExitStatus.INTERRUPTED

@@ -12,6 +12,7 @@ _DATA = "Data"
 _LOAD = "Load"
 _SERVING = "Serving"
 _TRACE = "Trace"
+_CONTENDERS = "Contenders"
 _OUTPUT = "Output and limits"
 
 
@@ -117,6 +118,33 @@ Timeout = Annotated[
 LoadTimeout = Annotated[
     float | None,
     _option(_OUTPUT, "SECONDS", "The same for downloading, exporting and loading. Default: 1800."),
+]
+Repeat = Annotated[
+    int | None, _option(_LOAD, "N", "Time it N times, each in a new process, for `compare`.")
+]
+FindPeak = Annotated[
+    bool, _option(_LOAD, None, "Search for Server's highest VALID rate.", "--find-peak")
+]
+Backends = Annotated[
+    list[str] | None, _option(_CONTENDERS, "NAME", "See `spanbench list`. Repeatable.", "--backend")
+]
+Contrast = Annotated[
+    list[str] | None,
+    _option(
+        _CONTENDERS,
+        "KEY=V1,V2",
+        "Values of an option, as in `dtype=float32,bfloat16` or `option.compile=false,true`.",
+    ),
+]
+Rounds = Annotated[
+    int | None, _option(_CONTENDERS, "N", "Times that each is timed, for 2 s a time. Default: 6.")
+]
+FailIfSlower = Annotated[
+    str | None,
+    _option(_CONTENDERS, "PERCENT", "Exit with 3 if one is surely slower, by more than this."),
+]
+Markdown = Annotated[
+    bool, _option(_OUTPUT, None, "Print Markdown, for a pull request.", "--markdown")
 ]
 
 

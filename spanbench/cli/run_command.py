@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from spanbench.cli import options as opt
-from spanbench.cli.exit_status import ExitStatus, report_error
+from spanbench.cli.exit_status import ExitStatus, report_error, report_interruption
 from spanbench.cli.run_options import with_run_options
 from spanbench.errors import InputError, SpanbenchError
 
@@ -15,6 +15,8 @@ from spanbench.errors import InputError, SpanbenchError
 @with_run_options()
 def run(
     model: opt.Model,
+    repeat: opt.Repeat = None,
+    find_peak: opt.FindPeak = False,
     export: opt.Export = None,
     protocol: opt.Protocol = None,
     out: opt.Out = None,
@@ -25,7 +27,8 @@ def run(
     from spanbench.conf.settings import check_settings
     from spanbench.report.progress import ProgressDisplay
     from spanbench.tracer.export.destination import resolve_destination
-    from spanbench.workflows.run import RunInterrupted, run_model
+    from spanbench.workflows.run import RunInterrupted, run_as_asked
+    from spanbench.workflows.run_report import write_report_beside
 
     settings = check_settings(model=model, out=out, **given)
     if (export or protocol) and settings.trace_level == "none":
@@ -33,16 +36,16 @@ def run(
     destination = resolve_destination(export, protocol) if export or protocol else None
     try:
         with ProgressDisplay() as display:
-            result = run_model(settings, display)
+            result = run_as_asked(settings, display, repeat, find_peak)
     except RunInterrupted as interruption:
         _show(interruption.folder, as_json)
-        print(f"interrupted; what had finished is in {interruption.folder}", file=sys.stderr)
-        raise typer.Exit(ExitStatus.INTERRUPTED) from None
+        raise typer.Exit(report_interruption(interruption.folder)) from None
     except SpanbenchError as error:
         if error.folder:
             _show(error.folder, as_json)
         raise typer.Exit(report_error(error)) from None
     _show(result.folder, as_json)
+    write_report_beside(result.folder)
     if destination:
         from spanbench.workflows.export import export_to_collector
 
@@ -53,7 +56,8 @@ def run(
         if problem := exported.problem():
             print(f"warning: {problem}", file=sys.stderr)
     if result.status != "ok":
-        if as_json:
+        # With several passes, the fault may be in another than the summary shows.
+        if as_json or repeat or find_peak:
             print(f"invalid: {result.error}", file=sys.stderr)
         raise typer.Exit(ExitStatus.INVALID)
 
@@ -61,11 +65,17 @@ def run(
 def _show(folder: Path, as_json: bool) -> None:
     """A pass that finished is shown even if a later one did not."""
     from spanbench.report.console import make_console
+    from spanbench.report.run_parts import parts_table
     from spanbench.report.summary import print_summary
+    from spanbench.report.tables import print_table
     from spanbench.store.run_folder import load, result_json
 
     result = load(folder)
     if as_json:
         print(result_json(result), end="")
-    elif result.performance or result.accuracy:
-        print_summary(make_console(), result)
+        return
+    console = make_console()
+    if table := parts_table(result):
+        print_table(console, table)
+    if result.performance or result.accuracy:
+        print_summary(console, result)

@@ -22,6 +22,7 @@ Count = Annotated[int, Field(gt=0, le=10**9)]
 Amount = Annotated[float, Field(gt=0, le=10**9)]
 Input = Annotated[InputSpec, PlainValidator(from_text(parse_input))]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+MAX_REPEATS = 1000
 _FLAGS = {"model": "MODEL", "inputs": "--input", "options": "--option"}
 
 
@@ -98,3 +99,10 @@ def check_settings(**given: Any) -> RunSettings:
         field, problem = first_problem(error, RunSettings.model_fields)
         flag = f"{flag_for(field.partition('.')[0])}: " if field else ""
         raise InputError(flag + problem) from None
+
+
+def check_count(flag: str, count: object) -> int:
+    """For `--repeat` and `--rounds`, which say how many runs there are and are no part of one."""
+    if type(count) is not int or not 1 <= count <= MAX_REPEATS:
+        raise InputError(f"{flag}: should be a whole number from 1 to {MAX_REPEATS}, not {count!r}")
+    return count

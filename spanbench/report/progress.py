@@ -48,6 +48,9 @@ class ProgressDisplay:
     def note(self, text: str) -> None:
         self._console.print(Text.assemble(("note: ", "yellow"), text), soft_wrap=True)
 
+    def say(self, text: str) -> None:
+        self._console.print(Text(text, "dim"), soft_wrap=True)
+
     def planned(self, result: Result, estimates_s: dict[str, float]) -> None:
         parts = ", ".join(f"{name} {rough_duration(s)}" for name, s in estimates_s.items())
         total = rough_duration(sum(estimates_s.values()))
@@ -61,7 +64,8 @@ class ProgressDisplay:
             self._label = label
             for task in self._bar.task_ids:
                 self._bar.remove_task(task)
-            self._bar.add_task(label.removeprefix("the ").capitalize(), total=None, detail="")
+            title = label.removeprefix("the ")
+            self._bar.add_task(title[:1].upper() + title[1:], total=None, detail="")
         self._bar.update(
             self._bar.task_ids[0],
             total=None if fraction is None else 1,

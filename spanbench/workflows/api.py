@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from spanbench.conf.settings import check_settings
 from spanbench.errors import InputError
 from spanbench.report.progress import ProgressDisplay
 from spanbench.store.run_folder import Run
-from spanbench.workflows.run import run_model
+from spanbench.workflows.run import run_as_asked
 
 StrPath = str | os.PathLike[str]
 
@@ -33,6 +34,8 @@ def run(
     max_latency_ms: float | None = None,
     samples_per_query: int | None = None,
     user_conf: StrPath | None = None,
+    repeat: int | None = None,
+    find_peak: bool = False,
     max_batch_size: int | None = None,
     max_batch_delay_ms: float | None = None,
     workers: int | None = None,
@@ -51,15 +54,27 @@ def run(
     or file, and `RunError` if the model raises, crashes or hangs.
     """
     given = dict(locals())
+    for name in ("progress", "repeat", "find_peak"):
+        del given[name]
+    settings = check_settings(**as_flags(given | {"model": reference_to(model)}))
+    with ProgressDisplay(quiet=not progress) as display:
+        return run_as_asked(settings, display, repeat, find_peak)
+
+
+def reference_to(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         raise InputError(
-            f"run takes a model reference, not a live {type(model).__name__}: each pass loads the "
+            f"give a model reference, not a live {type(model).__name__}: each pass loads the "
             "model in a new process. Return it from a function, and pass 'FILE.py:FUNCTION'"
         )
-    del given["progress"]
-    given["model"] = os.fspath(model)
-    given["inputs"] = [inputs] if isinstance(inputs, str) else inputs
-    if isinstance(options, Mapping):
-        given["options"] = {key: str(value) for key, value in options.items()}
-    with ProgressDisplay(quiet=not progress) as display:
-        return run_model(check_settings(**given), display)
+    return os.fsdecode(model)
+
+
+def as_flags(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Python's looser spellings, as the command line would give them."""
+    flags = dict(keywords)
+    if isinstance(inputs := flags.get("inputs"), str):
+        flags["inputs"] = [inputs]
+    if isinstance(options := flags.get("options"), Mapping):
+        flags["options"] = {key: str(value) for key, value in options.items()}
+    return flags

@@ -35,7 +35,8 @@ def test_json_is_alone_on_stdout_and_follows_the_contract(cli):
     assert result["config"]["loadgen.min_query_count"] == {"value": 99, "source": "user.conf"}
     assert logged("out")["effective_min_query_count"] == 99
     assert "loading, on stdout" in Path("out/logs/performance.log").read_text()
-    assert sorted(os.listdir("out")) == ["logs", "outputs.npz", "performance", "result.json"]  # noqa: PTH208
+    files = ["logs", "outputs.npz", "performance", "report.html", "result.json"]
+    assert sorted(path.name for path in Path("out").iterdir()) == files
 
 
 def test_the_summary_reads_at_a_glance_and_users_text_stays_text(cli):
@@ -90,6 +91,8 @@ def test_a_run_folder_is_never_overwritten(cli):
         (["digits-mlp", "--user-conf", "missing.conf"], "cannot read missing.conf"),
         (["digits-mlp", "--option", "fast"], "write 'fast' as KEY=VALUE"),
         (["digits-mlp", "--option", "zzz=1"], "unknown pytorch option 'zzz'"),
+        (["digits-mlp", "--repeat", "0"], "--repeat: should be a whole number from 1"),
+        (["digits-mlp", "--find-peak"], "add --scenario Server"),
         (["digits-mlp", "--out", "/proc/out"], "cannot create /proc/out"),
     ],
 )
@@ -134,7 +137,7 @@ def test_the_parent_imports_no_framework():
 
 
 def test_the_command_the_function_and_the_docs_have_the_same_options(cli):
-    fields = set(RunSettings.model_fields)
+    fields = {*RunSettings.model_fields, "repeat", "find_peak"}
     assert set(inspect.signature(run_command.run).parameters) == fields | {
         "as_json",
         "export",

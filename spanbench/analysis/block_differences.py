@@ -1,0 +1,148 @@
+"""The blocks of a model that make up a difference in time, side by side by layer path."""
+
+from collections.abc import Mapping, Sequence
+from statistics import geometric_mean
+
+import numpy as np
+
+from spanbench.analysis.intervals import Ints
+from spanbench.analysis.repeats import round_time_ns, timed_rounds
+from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
+from spanbench.analysis.views import View, view
+from spanbench.store.comparison import Block
+from spanbench.store.run_folder import Run
+
+OUTSIDE = "(outside the layers)"
+REST = "(the other blocks)"
+MAX_BLOCKS = 10
+_MODEL_ITSELF = "(model)"
+_ITSELF = " (itself)"
+_WORTH_OPENING = 0.25
+"""A block with this share of all the difference is shown as its parts."""
+_ALIGNED = 0.9
+"""But only if this much of its time is in parts that every contender has. Fusion moves the rest."""
+
+Times = Mapping[str, float]
+"""A sample's time in each layer, less that of the layers inside it, by path in order of running."""
+
+
+def time_by_layer(run: Run) -> Times | None:
+    """The trace's shares of the untraced time: one traced pass has its own cost and its own luck.
+
+    A model with no layers is divided by its named regions. None if it has neither.
+    """
+    if run.trace is None:
+        return None
+    tree = SpanTree.open(run)
+    for kind in (View.LAYER, View.BLOCK):
+        try:
+            table = view(tree, kind)
+        except ViewUnavailableError:
+            continue
+        in_batches_ns = float((tree.end_ns - tree.start_ns)[tree.is_kind("batch")].sum())
+        traced_ns = in_batches_ns or table.figure("model_ns")
+        self_ns = {row["name"]: row["self_ns"] for row in table.rows}
+        in_order_run = (tree.layer[row] for row in _first_of_each(tree.layer.codes))
+        paths = dict.fromkeys([*in_order_run, *self_ns])
+        times = {path: self_ns[path] for path in paths if path in self_ns.keys() - {_MODEL_ITSELF}}
+        if not times:
+            continue
+        times[OUTSIDE] = max(0, traced_ns - sum(times.values()))
+        sample_ns = _untraced_sample_ns(run) or traced_ns / (table.figure("samples") or 1)
+        return {path: time_ns / traced_ns * sample_ns for path, time_ns in times.items()}
+    return None
+
+
+def _first_of_each(codes: Ints) -> list[int]:
+    return sorted(np.unique(codes, return_index=True)[1].tolist())
+
+
+def _untraced_sample_ns(run: Run) -> float | None:
+    rounds_ns = []
+    for each in filter(round_time_ns, timed_rounds(run)):
+        start_ns, end_ns, size = (
+            column.to_numpy() for column in each.batches().select(["start_ns", "end_ns", "size"])
+        )
+        rounds_ns.append(float(np.median((end_ns - start_ns) / size)))
+    return geometric_mean(rounds_ns) if rounds_ns else None
+
+
+def block_differences(times: Mapping[str, Times], one_model: bool) -> list[Block]:
+    """Blocks that add up to each contender's time, the largest difference from the first, first."""
+    sides = list(times.values())
+    rows = _opened(_parts("", sides), sides)
+    if one_model:
+        rows = _fused(rows, sides)
+    rows.sort(key=lambda paths: _gap(paths[1], sides), reverse=True)
+    if len(rows) > MAX_BLOCKS:
+        rows[MAX_BLOCKS - 1 :] = [(REST, [p for _, paths in rows[MAX_BLOCKS - 1 :] for p in paths])]
+    return [
+        Block(path=name, times_ns={who: _total(paths, side) for who, side in times.items()})
+        for name, paths in rows
+    ]
+
+
+_Row = tuple[str, list[str]]
+"""A block's name, and the paths whose times it holds."""
+
+
+def _opened(rows: list[_Row], sides: Sequence[Times]) -> list[_Row]:
+    """Each block that matters is replaced by its parts, until none can be."""
+    while True:
+        all_gaps = sum(_gap(paths, sides) for _, paths in rows)
+        opened = []
+        for name, paths in rows:
+            parts = _parts(name, sides) if paths != [name] else []
+            matters = _gap(paths, sides) >= _WORTH_OPENING * all_gaps
+            opened += parts if matters and _are_aligned(parts, sides) else [(name, paths)]
+        if opened == rows:
+            return rows
+        rows = opened
+
+
+def _fused(rows: Sequence[_Row], sides: Sequence[Times]) -> list[_Row]:
+    """A block that a compiler fused away is joined to the next, as fusions take their last name."""
+    joined: list[_Row] = []
+    waiting: list[_Row] = []
+    for name, paths in rows:
+        if name == OUTSIDE or name.endswith(_ITSELF):
+            joined.append((name, paths))
+            continue
+        waiting.append((name, paths))
+        if all(_total(paths, side) is not None for side in sides):
+            names = [each for each, _ in waiting]
+            together = " + ".join(names) if len(names) <= 3 else f"{names[0]} to {name}"
+            joined.append((together, [path for _, each in waiting for path in each]))
+            waiting = []
+    return joined + waiting
+
+
+def _parts(block: str, sides: Sequence[Times]) -> list[_Row]:
+    prefix = f"{block}." if block else ""
+    parts: dict[str, list[str]] = {}
+    fullest_first = sorted(sides, key=len, reverse=True)
+    for path in dict.fromkeys(path for side in fullest_first for path in side):
+        if path == block:
+            parts[block + _ITSELF] = [path]
+        elif path.startswith(prefix):
+            parts.setdefault(prefix + path.removeprefix(prefix).split(".")[0], []).append(path)
+    return list(parts.items())
+
+
+def _are_aligned(parts: Sequence[_Row], sides: Sequence[Times]) -> bool:
+    totals = [[_total(paths, side) for side in sides] for _, paths in parts]
+    in_all = [row for row in totals if None not in row]
+    return bool(parts) and all(
+        sum(row[side] or 0 for row in in_all) >= _ALIGNED * sum(row[side] or 0 for row in totals)
+        for side in range(len(sides))
+    )
+
+
+def _gap(paths: Sequence[str], sides: Sequence[Times]) -> float:
+    first, *others = (_total(paths, side) or 0 for side in sides)
+    return max(abs(other - first) for other in others)
+
+
+def _total(paths: Sequence[str], side: Times) -> float | None:
+    found = [side[path] for path in paths if path in side]
+    return sum(found) if found else None

@@ -1,0 +1,60 @@
+"""What runs have in common, and what differs in their settings and environments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from spanbench.conf.choices import Scenario
+from spanbench.store.comparison import Difference
+from spanbench.store.run_folder import Run
+
+_MAIN_SETTINGS = (
+    *("model_name", "backend", "scenario", "dataset", "device", "dtype", "threads"),
+    *("qps", "max_latency_ms"),
+)
+_BESIDE_THE_POINT = {
+    *("out", "timeout", "load_timeout", "trust_code", "repeat", "comparison", "confirming"),
+    *("trace_level", "trace_queries", "source", "conf_name", "user_conf", "data_dir"),
+}
+_SHOWN_AS_FLAGS = (
+    *("min_duration_ms", "server_target_qps", "offline_expected_qps", "server_target_latency_ns"),
+    "multi_stream_samples_per_query",
+)
+
+
+def shared_settings(runs: Sequence[Run]) -> dict[str, Any]:
+    facts = [_settings(run) for run in runs]
+    return {
+        name: facts[0][name]
+        for name in _MAIN_SETTINGS
+        if name in facts[0] and all(each.get(name) == facts[0][name] for each in facts)
+    }
+
+
+def differences(runs: Sequence[Run]) -> list[Difference]:
+    """A value that a run lacks, such as the version of a library it never loaded, is not one."""
+    facts = [_settings(run) | _environment(run) for run in runs]
+    found = []
+    for name in dict.fromkeys(name for each in facts for name in each):
+        known = [each[name] for each in facts if name in each]
+        if any(value != known[0] for value in known):
+            found.append(Difference(setting=name, values=[each.get(name) for each in facts]))
+    return found
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    is_server = "scenario" in run.config and run.config["scenario"].value == Scenario.SERVER
+    # Calibration's hints follow a model's speed and do not change it. Server's load does.
+    server_load = ("qps", "max_latency_ms") if is_server else ()
+    return {
+        name: setting.value
+        for name, setting in run.config.items()
+        if name not in _BESIDE_THE_POINT
+        and name.removeprefix("loadgen.") not in _SHOWN_AS_FLAGS
+        and (setting.source != "calibration" or name in server_load)
+        and setting.value is not None
+    }
+
+
+def _environment(run: Run) -> dict[str, Any]:
+    facts = run.environment.model_dump(exclude={"versions", "threads"}, exclude_none=True)
+    return facts | {f"{name} version": each for name, each in run.environment.versions.items()}

@@ -1,0 +1,93 @@
+"""The probes of a search for Server's peak rate, and the rate to try after them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from spanbench.analysis.repeats import parts, setting
+from spanbench.store import layout
+from spanbench.store.detail_log import read_detail_log
+from spanbench.store.run_folder import Run
+
+MAX_PROBES = 12
+PRECISION = 1.05
+"""The search ends when the highest rate that passed is this near the lowest that failed."""
+CONFIRMING_SHARES = (1, 0.95, 0.85, 0.7)
+"""Of the rate that the search found: each is tried if the one before did not pass."""
+_FIRST_SHARE = 0.6
+_STEP_PAST_CAPACITY = 1.25
+_MAX_LAG_SHARE = 0.03
+_BATCHES_TO_DRAIN = 2
+
+
+@dataclass(frozen=True)
+class Probe:
+    qps: float
+    valid: bool
+    kept_up: bool
+    latency_ns: dict[str, int]
+    mean_batch_size: float
+    confirming: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.valid and self.kept_up
+
+
+def probes_of(run: Run) -> list[Probe]:
+    """Empty unless the run searched for its peak."""
+    return [read_probe(part) for part in parts(run, layout.PROBES)]
+
+
+def read_probe(run: Run) -> Probe:
+    performance = run.performance
+    assert performance is not None, "a probe's folder is made once its pass has finished"
+    return Probe(
+        setting(run, "qps"),
+        performance.valid,
+        _kept_up(run, performance.queries),
+        performance.latency_ns,
+        performance.mean_batch_size,
+        confirming=bool(setting(run, "confirming")),
+    )
+
+
+def _kept_up(run: Run, queries: int) -> bool:
+    """A queue that grows without end is still VALID if the pass ends before it meets the bound."""
+    logged = read_detail_log(run.folder / layout.PERFORMANCE / layout.DETAIL_LOG).values
+    arriving_s: float = queries / logged["result_scheduled_samples_per_sec"]
+    lag_s: float = queries / logged["result_completed_samples_per_sec"] - arriving_s
+    batches = run.batches()
+    batch_s = float(np.median(batches["end_ns"].to_numpy() - batches["start_ns"].to_numpy())) / 1e9
+    delay_s: float = setting(run, "max_batch_delay_ms") / 1000
+    return lag_s <= _MAX_LAG_SHARE * arriving_s + _BATCHES_TO_DRAIN * batch_s + delay_s
+
+
+def first_rate(capacity_qps: float) -> float:
+    return tidy(_FIRST_SHARE * capacity_qps)
+
+
+def highest_passed(probes: Sequence[Probe]) -> float | None:
+    return max((probe.qps for probe in probes if probe.passed), default=None)
+
+
+def next_rate(probes: Sequence[Probe], capacity_qps: float, lowest_qps: float) -> float | None:
+    """None when the search is over. `capacity_qps`, the rate flat out, only guides the steps."""
+    if len(probes) >= MAX_PROBES:
+        return None
+    passed = highest_passed(probes)
+    failed = min((probe.qps for probe in probes if not probe.passed), default=math.inf)
+    if passed is None:
+        lower = tidy(min(failed / 2, _FIRST_SHARE * capacity_qps))
+        return lower if lower >= lowest_qps else None
+    if failed == math.inf:
+        # Steps grow with the distance from the capacity, in case that was mismeasured.
+        beyond = passed * min(2, _STEP_PAST_CAPACITY * passed / capacity_qps)
+        return tidy(max(capacity_qps, beyond, passed * PRECISION))
+    return tidy(math.sqrt(passed * failed)) if failed > passed * PRECISION else None
+
+
+def tidy(qps: float) -> float:
+    return float(f"{qps:.3g}")

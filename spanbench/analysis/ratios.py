@@ -1,0 +1,72 @@
+"""How much longer one contender takes than another, and how surely, from whole rounds.
+
+The queries of one process share its luck in memory layout, scheduling and clock speed, so a round
+counts as one observation however many queries it had. Intervals are Student's, on logarithms.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+from scipy.special import stdtrit
+
+from spanbench.store.comparison import Verdict
+
+MIN_ROUNDS = 3
+_RISK = 0.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    ratio: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.high is not None and self.high < 1:
+            return "faster"
+        if self.low is not None and self.low > 1:
+            return "slower"
+        return "inconclusive"
+
+
+def shuffled_rounds(contenders: int, rounds: int, chance: random.Random) -> list[list[int]]:
+    """Who runs when. In each stretch of `contenders` rounds, each takes every place once.
+
+    A plain shuffle of a few rounds often keeps one order throughout, and drift then picks a winner.
+    """
+    orders: list[list[int]] = []
+    while len(orders) < rounds:
+        order = chance.sample(range(contenders), contenders)
+        orders += [order[at:] + order[:at] for at in chance.sample(range(contenders), contenders)]
+    return orders[:rounds]
+
+
+def paired_ratio(baseline: Sequence[float], candidate: Sequence[float], pairs: int = 1) -> Estimate:
+    """For interleaved rounds, in which drift falls on both alike. It is one of `pairs` ratios."""
+    logs = [math.log(ours / theirs) for theirs, ours in zip(baseline, candidate, strict=True)]
+    if len(logs) < MIN_ROUNDS:
+        return Estimate(math.exp(fmean(logs)))
+    return _estimate(fmean(logs), variance(logs) / len(logs), len(logs) - 1, pairs)
+
+
+def unpaired_ratio(
+    baseline: Sequence[float], candidate: Sequence[float], pairs: int = 1
+) -> Estimate:
+    """For repeats that were made apart: Welch's interval, which allows for unequal noise."""
+    sides = [[math.log(time) for time in side] for side in (baseline, candidate)]
+    mean = fmean(sides[1]) - fmean(sides[0])
+    if min(map(len, sides)) < MIN_ROUNDS:
+        return Estimate(math.exp(mean))
+    parts = [variance(side) / len(side) for side in sides]
+    spread = sum(part**2 / (len(side) - 1) for part, side in zip(parts, sides, strict=True))
+    return _estimate(mean, sum(parts), sum(parts) ** 2 / spread if spread else 1, pairs)
+
+
+def _estimate(mean: float, mean_variance: float, freedom: float, pairs: int) -> Estimate:
+    # Bonferroni's correction: the pairs share the risk, so that all their intervals hold together.
+    margin = float(stdtrit(freedom, 1 - _RISK / pairs / 2)) * math.sqrt(mean_variance)
+    return Estimate(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))

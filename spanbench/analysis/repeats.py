@@ -1,0 +1,64 @@
+"""The several performance passes inside a run folder, and the one time that stands for each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from spanbench.conf.choices import Scenario
+from spanbench.store import layout
+from spanbench.store.result import Result
+from spanbench.store.run_folder import Run, load
+
+
+def setting(result: Result, name: str) -> Any:
+    """None if the run has no such setting, as an imported trace has few."""
+    return result.config[name].value if name in result.config else None
+
+
+def parts(run: Run, group: str) -> list[Run]:
+    """Its finished repeats or probes, in the order in which they ran."""
+    found = [path.parent for path in (run.folder / group).glob(f"*/{layout.RESULT}")]
+    numbered = [folder for folder in found if folder.name.isdecimal()]
+    return [load(folder) for folder in sorted(numbered, key=lambda folder: int(folder.name))]
+
+
+def timed_rounds(run: Run) -> list[Run]:
+    """Its repeats, or else itself if it was timed."""
+    return parts(run, layout.REPEATS) or ([run] if run.performance else [])
+
+
+def metric_name(run: Result) -> str:
+    return "time per sample" if setting(run, "scenario") == Scenario.OFFLINE else "p50 latency"
+
+
+def round_time_ns(run: Result) -> float | None:
+    """None unless it is VALID. The median, as a short round's tail is mostly chance."""
+    if not (run.performance and run.performance.valid):
+        return None
+    if setting(run, "scenario") == Scenario.OFFLINE:
+        return 1e9 / run.performance.samples_per_second
+    return run.performance.latency_ns["p50"]
+
+
+def median_repeat(repeats: Sequence[Run]) -> Run:
+    """Of the VALID ones, and the slower of two in the middle. The last, if none is VALID."""
+
+    def slowness(run: Run) -> float:
+        # By the score, which will be quoted. Server's is only the rate that it was given.
+        if run.performance and run.performance.unit == "ns":
+            return run.performance.value or 0
+        return round_time_ns(run) or 0
+
+    valid = sorted(filter(round_time_ns, repeats), key=slowness)
+    return valid[len(valid) // 2] if valid else repeats[-1]
+
+
+def invalid_rounds(rounds: Sequence[Run], noun: str) -> list[str]:
+    """One sentence, with the first one's reason, if any is INVALID."""
+    invalid = [(number, run) for number, run in enumerate(rounds, 1) if not round_time_ns(run)]
+    if not invalid:
+        return []
+    number, first = invalid[0]
+    reasons = "; ".join(first.performance.reasons if first.performance else ())
+    if len(rounds) == 1:
+        return [f"INVALID: {reasons}"]
+    return [f"INVALID in {len(invalid)} of {len(rounds)} {noun}s; in {noun} {number}, {reasons}"]

@@ -1,0 +1,147 @@
+"""A comparison's tables, with a column for each contender."""
+
+import json
+from collections.abc import Callable, Sequence
+
+from pydantic import JsonValue
+
+from spanbench.analysis.table import Cell, Column, Table, Unit
+from spanbench.report.comparison_words import interval_text, ratio_text
+from spanbench.report.summary import describe_scores
+from spanbench.report.units import counted, format_cell
+from spanbench.store.comparison import Comparison, Contender
+
+_FINGERPRINT_DIGITS = 12
+
+
+def contenders_table(comparison: Comparison) -> Table:
+    """Its cells are text, as each row has a unit of its own. A row with no figure is left out."""
+    everyone = comparison.contenders
+    pairs = {p.candidate: p for p in comparison.pairs if p.baseline == comparison.baseline}
+    ratios = {name: ratio_text(pair.ratio) for name, pair in pairs.items()}
+    intervals = {name: interval_text(pair.low, pair.high) for name, pair in pairs.items()}
+
+    def figure(field: str, unit: Unit) -> Callable[[Contender], Cell]:
+        return lambda each: format_cell(getattr(each, field), unit)
+
+    def verdict(each: Contender) -> Cell:
+        if pair := pairs.get(each.name):
+            return pair.verdict
+        if each.name == comparison.baseline and each.time_ns:
+            return "baseline"
+        return "INVALID" if each.rounds_ns and not each.time_ns else _ending(each)
+
+    def valid_rounds(each: Contender) -> Cell:
+        return f"{sum(map(bool, each.rounds_ns))} of {len(each.rounds_ns)}"
+
+    uneven = len({len(each.rounds_ns) for each in everyone}) > 1 or not comparison.interleaved
+    lost = any(None in each.rounds_ns for each in everyone)
+    is_server = comparison.shared.get("scenario") == "Server"
+    measures: dict[str, Callable[[Contender], Cell] | None] = {
+        comparison.metric.replace("time", "Time"): figure("time_ns", Unit.NS),
+        "Time ratio": lambda each: ratios.get(each.name),
+        "95% interval": lambda each: intervals.get(each.name),
+        "Verdict": verdict,
+        "VALID rounds": valid_rounds if uneven or lost else None,
+        "p99 latency": figure("p99_ns", Unit.NS),
+        # Server's is the rate that it was given.
+        "Samples/s": None if is_server else figure("samples_per_second", Unit.NUMBER),
+        "Tokens/s": None if is_server else figure("tokens_per_second", Unit.NUMBER),
+        "Peak queries/s": figure("peak_qps", Unit.NUMBER),
+        "Accuracy": _scores,
+        "Scored on": _scored_on,
+        "Equal predictions": _equal_predictions,
+        "Largest difference": _largest_difference,
+        "Load time": lambda each: each.load_s and format_cell(each.load_s * 1e9, Unit.NS),
+        "Peak memory": figure("peak_memory_bytes", Unit.BYTES),
+    }
+    rows = [(name, [cell(each) for each in everyone]) for name, cell in measures.items() if cell]
+    names = [each.name for each in everyone]
+    return _side_by_side("Contenders", "", names, [row for row in rows if any(row[1])])
+
+
+def pairs_table(comparison: Comparison) -> Table:
+    columns = [
+        Column("candidate", "Candidate"),
+        Column("baseline", "Against"),
+        Column("ratio", "Time ratio", Unit.RATIO),
+        Column("low", "From", Unit.RATIO),
+        Column("high", "To", Unit.RATIO),
+        Column("verdict", "Verdict"),
+    ]
+    return Table("pairs", "Every pair", columns, [pair.model_dump() for pair in comparison.pairs])
+
+
+def blocks_table(comparison: Comparison) -> Table | None:
+    if not comparison.blocks:
+        return None
+    names = list(comparison.blocks[0].times_ns)
+    rows = []
+    for block in comparison.blocks:
+        first_ns, *others_ns = block.times_ns.values()
+        cells: list[Cell] = [format_cell(first_ns, Unit.NS) or "none"]
+        for time_ns in others_ns:
+            change = format_cell((time_ns or 0) - (first_ns or 0), Unit.NS)
+            signed = change if change.startswith("-") else f"+{change}"
+            cells.append(f"{format_cell(time_ns, Unit.NS) or 'none'} ({signed})")
+        rows.append((block.path, cells))
+    notes = ["Time for one sample, shared out as in one traced pass each, so with no interval."]
+    if any(None in block.times_ns.values() for block in comparison.blocks):
+        notes.append("A contender with none has no span of that path.")
+    return _side_by_side("Where the difference is", "Block", names, rows, notes)
+
+
+def differences_table(comparison: Comparison) -> Table | None:
+    rows = [
+        (each.setting, [_value_text(each.setting, value) for value in each.values])
+        for each in comparison.differences
+    ]
+    names = [each.name for each in comparison.contenders]
+    return _side_by_side("What differs", "Setting", names, rows) if rows else None
+
+
+def _side_by_side(
+    title: str,
+    corner: str,
+    names: Sequence[str],
+    rows: Sequence[tuple[str, Sequence[Cell]]],
+    notes: Sequence[str] = (),
+) -> Table:
+    columns = [Column(str(number), name) for number, name in enumerate((corner, *names))]
+    cells = [
+        {str(number): cell or "" for number, cell in enumerate((label, *values))}
+        for label, values in rows
+    ]
+    return Table(title.lower(), title, columns, cells, notes=notes)
+
+
+def _ending(each: Contender) -> Cell:
+    return each.status if each.status in ("failed", "interrupted") else None
+
+
+def _scores(each: Contender) -> Cell:
+    return describe_scores(each.accuracy.metrics) if each.accuracy else None
+
+
+def _scored_on(each: Contender) -> Cell:
+    return counted(each.accuracy.samples, "sample") if each.accuracy else None
+
+
+def _equal_predictions(each: Contender) -> Cell:
+    if not each.agreement or (share := each.agreement.equal_predictions) is None:
+        return None
+    count = each.agreement.predictions
+    return f"{round(share * count):,} of {count:,}"
+
+
+def _largest_difference(each: Contender) -> Cell:
+    if not each.agreement:
+        return None
+    largest = each.agreement.largest_difference
+    return "not comparable" if largest is None else f"{largest:.2g}"
+
+
+def _value_text(setting: str, value: JsonValue) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    return value[:_FINGERPRINT_DIGITS] if setting.endswith("fingerprint") else value

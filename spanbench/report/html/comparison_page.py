@@ -1,0 +1,127 @@
+"""The page of a comparison."""
+
+from pathlib import Path
+
+from spanbench.report import comparison_words as words
+from spanbench.report.comparison_tables import (
+    blocks_table,
+    contenders_table,
+    differences_table,
+    pairs_table,
+)
+from spanbench.report.html.charts import (
+    BAD,
+    GOOD,
+    NEUTRAL,
+    Chart,
+    axis,
+    bar_chart,
+    shortened,
+    time_unit,
+)
+from spanbench.report.html.page import Block, Notice, Page, Section
+from spanbench.store.comparison import Comparison, load_comparison
+
+_VERDICT_COLOURS = {"faster": GOOD, "slower": BAD, "inconclusive": NEUTRAL}
+
+
+def comparison_page(folder: Path) -> Page:
+    comparison = load_comparison(folder)
+    notices = [Notice(each.text, each.detail, each.tone) for each in words.statements(comparison)]
+    notices += [Notice("Warning", each, "warn") for each in words.warnings(comparison)]
+    differences = differences_table(comparison)
+    sections = [
+        Section("Verdict", notices),
+        Section("Side by side", [contenders_table(comparison)]),
+        Section("How sure", _certainty(comparison), words.method(comparison)),
+        Section("Blocks", _blocks(comparison)),
+        Section("Settings and environment", [differences] if differences else []),
+    ]
+    fine = comparison.status == "ok"
+    return Page(
+        " against ".join(each.name for each in comparison.contenders),
+        sections,
+        subtitle=words.title(comparison),
+        badge="" if fine else comparison.status.upper(),
+        tone="" if fine else "bad",
+    )
+
+
+def _certainty(comparison: Comparison) -> list[Block]:
+    if not comparison.pairs:
+        return []
+    charts: list[Block] = [_ratios(comparison), _rounds(comparison)]
+    return [*charts, pairs_table(comparison)] if len(comparison.pairs) > 1 else charts
+
+
+def _ratios(comparison: Comparison) -> Chart:
+    pairs = [pair for pair in comparison.pairs if pair.baseline == comparison.baseline]
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "name": pair.candidate,
+            "x": [pair.ratio],
+            "y": [place],
+            "marker": {"size": 11, "color": _VERDICT_COLOURS[pair.verdict]},
+            "error_x": {
+                "symmetric": False,
+                "array": [(pair.high or pair.ratio) - pair.ratio],
+                "arrayminus": [pair.ratio - (pair.low or pair.ratio)],
+                "color": _VERDICT_COLOURS[pair.verdict],
+            },
+            "customdata": [[pair.candidate, pair.verdict]],
+            "hovertemplate": "%{customdata[0]}: %{x:.3f}x, %{customdata[1]}<extra></extra>",
+        }
+        for place, pair in enumerate(pairs)
+    ]
+    widest = max(1, *(pair.high or pair.ratio for pair in pairs))
+    even = {"type": "line", "x0": 1, "x1": 1, "yref": "paper", "y0": 0, "y1": 1}
+    layout = {
+        "showlegend": False,
+        "xaxis": axis(f"time over that of {comparison.baseline}", range=[0, 1.1 * widest]),
+        "yaxis": {
+            "tickvals": list(range(len(pairs))),
+            "ticktext": [shortened(pair.candidate) for pair in pairs],
+            "range": [len(pairs) - 0.5, -0.5],
+            "zeroline": False,
+        },
+        "shapes": [even | {"line": {"color": NEUTRAL, "dash": "dash"}}],
+    }
+    note = "With 95% intervals. Left of the line is faster; an interval across it is inconclusive."
+    return Chart("Time ratio", traces, layout, note, half_width=True)
+
+
+def _rounds(comparison: Comparison) -> Chart:
+    timed = [each for each in comparison.contenders if each.time_ns]
+    unit, unit_ns = time_unit(max(each.time_ns or 0 for each in timed))
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "lines+markers",
+            "name": each.name,
+            "x": list(range(1, len(each.rounds_ns) + 1)),
+            "y": [time_ns and time_ns / unit_ns for time_ns in each.rounds_ns],
+        }
+        for each in timed
+    ]
+    most = max(len(each.rounds_ns) for each in timed)
+    layout = {
+        "xaxis": axis("round" if comparison.interleaved else "repeat", dtick=1 + most // 15),
+        "yaxis": axis(f"{comparison.metric} ({unit})", rangemode="tozero"),
+    }
+    note = "Lines that move together show the machine drifting." if comparison.interleaved else ""
+    return Chart("Each round", traces, layout, note, half_width=True)
+
+
+def _blocks(comparison: Comparison) -> list[Block]:
+    if not (table := blocks_table(comparison)):
+        return []
+    blocks = comparison.blocks
+    unit, unit_ns = time_unit(max(ns or 0 for block in blocks for ns in block.times_ns.values()))
+    series = {
+        name: [(ns := block.times_ns[name]) and ns / unit_ns for block in blocks]
+        for name in blocks[0].times_ns
+    }
+    paths = [block.path for block in blocks]
+    return [table, bar_chart("Time by block", paths, series, f"{unit} a sample", stacked=False)]

@@ -1,0 +1,90 @@
+"""The repeats or probes inside a run, in words and as tables."""
+
+from spanbench.analysis.peak import Probe, probes_of
+from spanbench.analysis.repeats import metric_name, parts, round_time_ns, setting
+from spanbench.analysis.table import Column, Table, Unit
+from spanbench.report.units import counted, duration_ns, significant
+from spanbench.store import layout
+from spanbench.store.run_folder import Run
+
+
+def describe_round(run: Run) -> str:
+    time_ns = round_time_ns(run)
+    return duration_ns(time_ns) if time_ns else "INVALID"
+
+
+def probe_outcome(probe: Probe) -> str:
+    if not probe.valid:
+        return "INVALID"
+    return "VALID" if probe.kept_up else "VALID, but falling behind"
+
+
+def describe_probe(probe: Probe) -> str:
+    rate = f"{'confirming ' if probe.confirming else ''}{significant(probe.qps)} queries/s"
+    return f"{rate}, p99 {duration_ns(probe.latency_ns['p99'])}, {probe_outcome(probe)}"
+
+
+def describe_peak(run: Run) -> str:
+    bound = f"{duration_ns(setting(run, 'max_latency_ms') * 1e6)} bound"
+    if run.performance and (peak_qps := run.performance.peak_qps):
+        return f"Peak: {significant(peak_qps)} queries/s under the {bound}"
+    return f"No peak was confirmed under the {bound}"
+
+
+def parts_table(run: Run) -> Table | None:
+    """None for a run of one pass."""
+    probes = probes_of(run)
+    return probes_table(run, probes) if probes else repeats_table(run)
+
+
+def probes_table(run: Run, probes: list[Probe]) -> Table:
+    columns = [
+        Column("probe", "Probe", Unit.COUNT),
+        Column("qps", "Queries/s", Unit.NUMBER),
+        Column("p50_ns", "p50", Unit.NS),
+        Column("p99_ns", "p99", Unit.NS),
+        Column("mean_batch_size", "Mean batch", Unit.NUMBER, optional=True),
+        Column("outcome", "Outcome"),
+    ]
+    rows = [
+        {
+            "probe": number,
+            "qps": probe.qps,
+            "p50_ns": probe.latency_ns["p50"],
+            "p99_ns": probe.latency_ns["p99"],
+            "mean_batch_size": probe.mean_batch_size,
+            "outcome": f"{'confirming: ' if probe.confirming else ''}{probe_outcome(probe)}",
+        }
+        for number, probe in enumerate(probes, 1)
+    ]
+    return Table("probes", describe_peak(run), columns, rows)
+
+
+def repeats_table(run: Run) -> Table | None:
+    """None unless the run was repeated."""
+    if not (repeats := parts(run, layout.REPEATS)):
+        return None
+    passes = [repeat.performance for repeat in repeats if repeat.performance]
+    is_latency = passes[0].unit == "ns"
+    columns = [
+        Column("repeat", "Repeat", Unit.COUNT),
+        Column(
+            "score", "Score" if is_latency else "Samples/s", Unit.NS if is_latency else Unit.NUMBER
+        ),
+        Column("time_ns", metric_name(run).replace("time", "Time"), Unit.NS),
+        Column("outcome", "Outcome"),
+    ]
+    rows = [
+        {
+            "repeat": number,
+            "score": performance.value,
+            "time_ns": round_time_ns(repeat),
+            "outcome": ("VALID" if performance.valid else "INVALID")
+            + (", the median" if performance.valid and performance == run.performance else ""),
+        }
+        for number, (repeat, performance) in enumerate(zip(repeats, passes, strict=True), 1)
+    ]
+    title = counted(len(rows), "repeat")
+    if run.performance and run.performance.valid:
+        title += ", of which the median VALID one is the result"
+    return Table("repeats", title, columns, rows)

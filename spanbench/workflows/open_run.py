@@ -1,0 +1,221 @@
+"""A run folder that is being filled, with its `result.json` kept true at every step."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Protocol
+
+from spanbench.conf.choices import Mode
+from spanbench.errors import RunError, SpanbenchError, one_line
+from spanbench.harness.preparation import Prepared, prepare
+from spanbench.harness.supervisor import Listener, Supervisor
+from spanbench.store import layout
+from spanbench.store.atomic import remove
+from spanbench.store.result import Result, Setting, Status
+from spanbench.store.run_folder import Run, create_folder, load, write_result
+from spanbench.workflows.config import describe_config
+from spanbench.workflows.environment import describe_environment
+from spanbench.workflows.passes import Passes
+from spanbench.workflows.plan import Plan
+
+_UNFINISHED = "the run has not finished: it is still going, or its process was killed"
+_PERFORMANCE_LOG = f"{layout.LOGS}/performance.log"
+
+
+class RunListener(Listener, Protocol):
+    def planned(self, result: Result, estimates_s: dict[str, float]) -> None:
+        """Calibration is done, and the passes are about to start."""
+
+
+class Narrator(RunListener, Protocol):
+    def say(self, text: str) -> None:
+        """How one of several passes went."""
+
+
+class RunInterrupted(KeyboardInterrupt):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+
+
+class OpenRun:
+    """Call `prepare`, `size`, the passes and `finish`, each inside `recording`.
+
+    It hears what the passes say, and passes that on.
+    """
+
+    supervisor: Supervisor
+    passes: Passes
+
+    def __init__(
+        self,
+        plan: Plan,
+        listener: Listener,
+        purpose: str | None = None,
+        more_config: Mapping[str, Setting] | None = None,
+    ) -> None:
+        """`purpose` takes the scenario's place in the folder's name."""
+        words = (plan.manifest.name, plan.backend, purpose or plan.settings.scenario)
+        self.plan = plan
+        self.folder = create_folder(plan.settings.out, "-".join(filter(None, words)))
+        self.stage = ""
+        """Which of several passes this is, as in `repeat 2 of 5`."""
+        self.keeps_notes = True
+        self._listener, self._more_config = listener, dict(more_config or {})
+        self._phase = "starting"
+        self._scratch: Path | None = None
+        self.result = Result(
+            status="interrupted",
+            error=_UNFINISHED,
+            started_at=_now(),
+            config=describe_config(plan, None, plan.loadgen) | self._more_config,
+            environment=describe_environment(),
+        )
+        for note in plan.notes:
+            self.note(note)
+        with self.recording():
+            self._save()
+
+    def note(self, text: str) -> None:
+        if self.keeps_notes and text not in self.result.notes:
+            self.result.notes.append(text)
+            self._listener.note(text)
+
+    def progress(self, label: str, fraction: float | None, detail: str) -> None:
+        self._phase = f"{self.stage}: {label.removeprefix('the ')}" if self.stage else label
+        self._listener.progress(self._phase, fraction, detail)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """A failure inside ends the run, is written to its result, and names its folder."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.end("interrupted", f"interrupted during: {self._phase}")
+            raise RunInterrupted(self.folder) from None
+        except SpanbenchError as error:
+            error.folder = self.folder
+            self.end("failed", str(error))
+            raise
+        except OSError as error:
+            failure = RunError(f"{self._phase} failed: {one_line(error)}")
+            failure.folder = self.folder
+            self.end("failed", str(failure))
+            raise failure from error
+        except Exception as error:
+            self.end("failed", f"a fault in spanbench: {one_line(error)}")
+            raise
+
+    def prepare(self, calibrates: bool = True) -> Prepared:
+        plan, settings, folder = self.plan, self.plan.settings, self.folder
+        self._scratch = scratch = Path(tempfile.mkdtemp(prefix=".scratch-", dir=folder.absolute()))
+        self.supervisor = Supervisor(
+            folder / layout.LOGS,
+            scratch,
+            self,
+            plan.threads,
+            settings.timeout,
+            settings.load_timeout,
+        )
+        job = replace(plan.prepare_job(folder, scratch), calibrates=calibrates)
+        prepared = self.supervisor.run("prepare", prepare, job)
+        environment, request = self.result.environment, prepared.system.model
+        environment.gpu = prepared.gpu_name
+        environment.threads = request.threads
+        environment.versions |= prepared.versions
+        environment.model_fingerprint = request.model.fingerprint
+        environment.data_fingerprint = prepared.data_fingerprint
+        return prepared
+
+    def size(self, plan: Plan, prepared: Prepared) -> None:
+        """Set the passes up. The plan may now differ in what LoadGen is to do."""
+        self.plan = plan
+        self.passes = Passes(plan, prepared, self.supervisor, self.folder)
+        self.result.config = self._config()
+        self._save()
+
+    def performance(self) -> None:
+        scored = self.passes.performance()
+        self.result.performance, self.result.trace = scored.performance, scored.trace
+        self.result.config = self._config()
+        self._save()
+
+    def performance_into(
+        self, group: str, number: int, more_config: Mapping[str, Setting] | None = None
+    ) -> Run:
+        """One of several performance passes, as a run folder of its own inside this one."""
+        started_at, scored = _now(), self.passes.performance()
+        folder = create_folder(self.folder / group / str(number), "")
+        traced = [layout.TRACE] if scored.trace else []
+        for name in (layout.PERFORMANCE, _PERFORMANCE_LOG, *traced):
+            (self.folder / name).rename(folder / name)
+        config = {name: at for name, at in self._config().items() if name not in self._more_config}
+        config["out"] = Setting(value=str(folder.absolute()), source="default")
+        part = self.result.model_copy(
+            update={
+                "status": "ok" if scored.performance.valid else "invalid",
+                "error": "; ".join(scored.performance.reasons) or None,
+                "started_at": started_at,
+                "config": config | dict(more_config or {}),
+                "performance": scored.performance,
+                "trace": scored.trace,
+            }
+        )
+        write_result(folder, part)
+        return load(folder)
+
+    def adopt(self, part: Run) -> None:
+        """Make one of those passes this run's own."""
+        shutil.copytree(part.folder / layout.PERFORMANCE, self.folder / layout.PERFORMANCE)
+        if part.trace:
+            shutil.copy(part.folder / layout.TRACE, self.folder / layout.TRACE)
+        result = self.result
+        result.performance, result.trace = part.performance, part.trace
+        result.config = part.config | self._more_config | {"out": result.config["out"]}
+        self._save()
+
+    def accuracy(self) -> None:
+        if self.plan.settings.mode is not Mode.PERFORMANCE:
+            self.result.accuracy = self.passes.accuracy()
+            self._save()
+
+    def trace(self) -> None:
+        if self.passes.traces_separately:
+            self.result.trace = self.passes.trace()
+
+    def finish(self, timing_faults: Sequence[str] | None = None) -> Run:
+        """`timing_faults` stands in for the performance pass's own, where there were several."""
+        performance, accuracy = self.result.performance, self.result.accuracy
+        if timing_faults is None:
+            timing_faults = performance.reasons if performance else []
+        faults = list(timing_faults)
+        if accuracy and (target := accuracy.target) and not target.met:
+            score = accuracy.metrics[target.metric]
+            faults.append(f"{target.metric} is {score:.3f}, under its target {target.minimum:.3f}")
+        self.end("invalid" if faults else "ok", "; ".join(faults) or None)
+        return load(self.folder)
+
+    def end(self, status: Status, error: str | None) -> None:
+        if self._scratch:
+            remove(self._scratch)
+        self.result.status, self.result.error = status, error
+        try:
+            self._save()
+        except OSError as failure:
+            cause = f"{error}; then " if error else ""
+            raise RunError(f"{cause}cannot write to {self.folder}: {failure.strerror}") from None
+
+    def _config(self) -> dict[str, Setting]:
+        passes = self.passes
+        return describe_config(self.plan, passes.prepared, passes.main.loadgen) | self._more_config
+
+    def _save(self) -> None:
+        write_result(self.folder, self.result)
+
+
+def _now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
