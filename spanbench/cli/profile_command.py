@@ -1,5 +1,90 @@
 """`spanbench profile`."""
 
+import sys
+from typing import Annotated, Any
 
-def profile() -> None:
-    raise NotImplementedError
+import typer
+
+from spanbench.cli import options as opt
+from spanbench.cli import table_options
+from spanbench.cli.exit_status import report_interruption
+from spanbench.cli.run_options import with_run_options
+from spanbench.errors import InputError
+
+_FOR_LOADGEN = (
+    *("scenario", "mode", "rules", "duration", "qps", "max_latency_ms", "samples_per_query"),
+    *("user_conf", "max_batch_size", "max_batch_delay_ms", "workers"),
+    *("trace_queries", "trace_scored"),
+)
+
+
+def _option(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(
+        name, metavar=metavar, help=text, rich_help_panel="Profile", show_default=False
+    )
+
+
+@with_run_options(without=_FOR_LOADGEN)
+def profile(
+    model: opt.Model,
+    calls: Annotated[
+        int | None, _option("--calls", "N", "Calls to time, after warm-up. Default: 10.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, _option("--batch-size", "N", "Samples in each call. Default: 1.")
+    ] = None,
+    backward: Annotated[
+        bool,
+        _option("--backward", None, "Time each trainable tensor's gradient (PyTorch, TensorFlow)."),
+    ] = False,
+    trace_level: Annotated[
+        str | None,
+        _option("--trace-level", "LEVEL", "As for `run`. Default: library, or system on a GPU."),
+    ] = None,
+    by: table_options.By = None,
+    group: table_options.Group = None,
+    depth: table_options.Depth = None,
+    top: table_options.Top = None,
+    sort: table_options.Sort = None,
+    as_json: table_options.Json = False,
+    as_csv: table_options.Csv = False,
+    out: opt.Out = None,
+    **given: Any,
+) -> None:
+    """Trace a few calls of a model, with no LoadGen, and show where the time goes."""
+    from spanbench.analysis.views import Group, View, check_options, view_of_run
+    from spanbench.conf.settings import check_settings
+    from spanbench.report.progress import ProgressDisplay
+    from spanbench.report.tables import TableOutput
+    from spanbench.workflows.open_run import RunInterrupted
+    from spanbench.workflows.profile_run import ProfileOptions, first_view, profile_model
+    from spanbench.workflows.run_report import write_report_beside
+
+    settings = check_settings(model=model, out=out, trace_level=trace_level, **given)
+    options = ProfileOptions(calls, batch_size, backward)
+    chosen = View.parse(by) if by is not None else View.GRADIENT if backward else None
+    grouping = None if group is None else Group.parse(group)
+    check_options(chosen or View.LAYER, grouping, depth)
+    if chosen is View.GRADIENT and not backward:
+        raise InputError("--by gradient needs --backward")
+    if chosen is not View.GRADIENT and trace_level and settings.trace_level == "none":
+        raise InputError("--trace-level none leaves nothing to show; choose another, or drop it")
+    # Tensors are in the model's order, so the first twenty would say little.
+    in_order = chosen is View.GRADIENT and top is None and sort is None
+    output = TableOutput(0 if in_order else top, sort, as_json, as_csv)
+    try:
+        with ProgressDisplay() as display:
+            run = profile_model(settings, options, display)
+    except RunInterrupted as interruption:
+        raise typer.Exit(report_interruption(interruption.folder)) from None
+    try:
+        output.write(
+            view_of_run(run, chosen, grouping, depth)
+            if chosen
+            else first_view(run, grouping, depth)
+        )
+    finally:
+        # Even if this view cannot be had, `show` can give the others.
+        sys.stdout.flush()
+        write_report_beside(run.folder)
+        print(f"Saved in {run.folder}", file=sys.stderr)

@@ -54,6 +54,10 @@ def axis(title: str, **settings: Any) -> dict[str, Any]:
     return {"title": {"text": title}, **settings}
 
 
+def log_axis(title: str, **settings: Any) -> dict[str, Any]:
+    return axis(title, type="log", minorloglabels="complete", exponentformat="none", **settings)
+
+
 def time_unit(largest_ns: float) -> tuple[str, float]:
     """The unit in which times up to this one read best, and its length in ns."""
     units = (("s", 1e9), ("ms", 1e6))

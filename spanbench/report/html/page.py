@@ -103,6 +103,15 @@ def write_page(page: Page, path: Path) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def is_our_page(path: Path) -> bool:
+    """Or an empty file, in which there is nothing to lose."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1000)
+    return not start or b'<meta name="generator" content="spanbench ' in start
+
+
 def render_page(page: Page) -> str:
     sections = [section for section in page.sections if section.blocks]
     has_charts = any(

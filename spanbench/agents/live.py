@@ -1,0 +1,70 @@
+"""A model in the user's own process, which the user calls and spanbench only watches."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+from spanbench.agents.base import Agent
+from spanbench.errors import InputError
+from spanbench.models.factory import packages_of
+
+
+class LiveAgent(Agent, Protocol):
+    backend: str
+    versions: dict[str, str]
+    how_to_call: str
+    """Advice for when no call was seen."""
+
+    def watching(self, predict: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        """Send the user's calls through `predict`, which wraps this agent's own."""
+
+    def sparing_the_model(self) -> AbstractContextManager[None]:
+        """Around any call that the user did not make."""
+
+
+def live_agent(model: object) -> LiveAgent:
+    packages = packages_of(model)
+    if "torch" in packages and hasattr(model, "named_modules"):
+        from spanbench.agents.pytorch_live import LivePyTorch
+
+        return LivePyTorch(model)
+    if "keras" in packages:
+        from spanbench.agents.keras_live import LiveKeras
+
+        return LiveKeras(model)
+    raise InputError(
+        f"profile watches a torch.nn.Module or a Keras model, not a {type(model).__name__}; "
+        "for any other model, run: spanbench profile MODEL"
+    )
+
+
+@contextmanager
+def shadowed(owner: object, name: str, stand_in: object) -> Iterator[None]:
+    """An attribute replaced on this object alone, behind its framework's `__setattr__`."""
+    own = vars(owner)
+    before = [own[name]] if name in own else []
+    own[name] = stand_in
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update((name, value) for value in before)
+
+
+def outermost_only(
+    traced: Callable[[Sequence[Any], dict[str, Any]], Any], plain: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A model that calls itself has still been called once."""
+    local = threading.local()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if getattr(local, "inside", False):
+            return plain(*args, **kwargs)
+        local.inside = True
+        try:
+            return traced(args, kwargs)
+        finally:
+            local.inside = False
+
+    return call

@@ -1,0 +1,212 @@
+"""Backward times on PyTorch: each autograd node's time in a real backward pass.
+
+One node can compute a layer's input, weight and bias gradients in one operator. Its time is then
+divided by running it alone: for the input's gradient, and again with each of the others added.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+from spanbench.agents.gradients import WARM_UP_PASSES, GradientJob, Ledger
+from spanbench.agents.pytorch_training import TrainingGraph, training_graph
+from spanbench.errors import InputError, RunError, one_line
+from spanbench.store.gradients import Gradients
+
+_NODE_EVENT = "autograd::engine::evaluate_function: "
+"""The engine's span around one node, with the sums that follow it."""
+_HANDING_OVER = "torch::autograd::AccumulateGrad"
+"""It runs no operator here, as the gradients are returned and not stored."""
+_SPLIT_ROUNDS = 5
+
+_Seeds = Sequence[torch.Tensor | None]
+
+
+@dataclass
+class _Timed:
+    """An autograd node, or an operator outside any."""
+
+    name: str
+    node_number: int | None
+    start_ns: int
+    end_ns: int
+    time_ns: int
+
+
+def time_gradients(
+    model: object, call: Callable[..., Any], inputs: Sequence[torch.Tensor], job: GradientJob
+) -> Gradients:
+    with job.model_call():
+        graph = training_graph(model, call, inputs)
+    ledger, device = Ledger(graph.tensors, graph.steps), graph.outputs[0].device
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"--backward cannot time kernels on {device}; use --device cpu")
+    backward = partial(
+        torch.autograd.grad,
+        graph.outputs,
+        graph.parameters,
+        # In place of a loss, whose own gradient is no part of the model's.
+        [torch.randn_like(output) for output in graph.outputs],
+        retain_graph=True,
+        allow_unused=True,
+    )
+    with job.model_call():
+        seeds = _first_pass(graph, ledger, backward)
+    times_ns = _median_times_ns(backward, device, job)
+
+    remaining = dict(times_ns)
+    shares_of: dict[object, list[float]] = {}
+    for step, node in enumerate(graph.nodes):
+        if (time_ns := remaining.pop((node._sequence_nr(), node.name()), None)) is None:
+            continue
+        passed_on, applied = _edges(graph, ledger, step)
+        if not ledger.on_data[step] or (isinstance(node, BackwardCFunction) and applied):
+            ledger.charge_t_dw(ledger.tensors_of[step], time_ns, node.name())
+            continue
+        # A weight that is used at every step of a loop is divided once.
+        alike = (node.name(), bool(passed_on), *applied)
+        if alike not in shares_of:
+            with job.model_call():
+                edge_groups = [passed_on, *applied.values()]
+                shares_of[alike] = _shares(node, seeds.get(node, ()), edge_groups, device)
+        ledger.charge_t_dy(step, time_ns * shares_of[alike][0], node.name())
+        for tensors, share in zip(applied, shares_of[alike][1:], strict=True):
+            ledger.charge_t_dw(tensors, time_ns * share, node.name())
+    for (_, name), time_ns in remaining.items():
+        ledger.leave_unassigned(time_ns, name)
+    return ledger.result(job.passes, sum(times_ns.values()))
+
+
+def _first_pass(
+    graph: TrainingGraph, ledger: Ledger, backward: Callable[[], _Seeds]
+) -> dict[Any, _Seeds]:
+    """Finds what cannot be timed, and keeps the gradients that enter each node with weights."""
+    seeds: dict[Any, _Seeds] = {}
+    with ExitStack() as hooks:
+        for step, node in enumerate(graph.nodes):
+            if ledger.on_data[step] and ledger.tensors_of[step]:
+                hooks.enter_context(node.register_prehook(partial(seeds.__setitem__, node)))
+                # One written in Python is not told which gradients are wanted.
+                if isinstance(node, BackwardCFunction):
+                    ledger.mark_opaque(step, node.name())  # type: ignore[attr-defined]
+        try:
+            gradients = backward()
+        except RuntimeError as error:
+            raise RunError(f"the backward pass raised {one_line(error)}") from error
+    for tensor, gradient in enumerate(gradients):
+        if gradient is None:
+            ledger.mark_unused(tensor)
+    return seeds
+
+
+def _median_times_ns(
+    backward: Callable[[], object], device: torch.device, job: GradientJob
+) -> dict[tuple[int | None, str], float]:
+    """By node number and name."""
+    passes = []
+    for _ in range(WARM_UP_PASSES + job.passes):
+        times_ns: dict[tuple[int | None, str], int] = defaultdict(int)
+        with job.model_call():
+            for each in _profiled(backward, device):
+                if each.name != _HANDING_OVER:
+                    times_ns[each.node_number, each.name] += each.time_ns
+        passes.append(times_ns)
+    timed = passes[WARM_UP_PASSES:]
+    if not any(number is not None for number, _ in timed[0]):
+        raise RunError(f"PyTorch {torch.__version__}'s profiler reported no autograd node")
+    return {key: median(each.get(key, 0) for each in timed) for key in set().union(*timed)}
+
+
+def _edges(
+    graph: TrainingGraph, ledger: Ledger, step: int
+) -> tuple[list[GradientEdge], dict[frozenset[int], list[GradientEdge]]]:
+    """A node's ways to earlier layers, and those to its own tensors, the largest first."""
+    passed_on, applied = [], defaultdict(list)
+    edges = [GradientEdge(*edge) for edge in graph.nodes[step].next_functions if edge[0]]
+    for before, edge in zip(graph.steps[step].inputs, edges, strict=True):
+        if ledger.on_data[before]:
+            passed_on.append(edge)
+        elif ledger.tensors_of[before]:
+            applied[ledger.tensors_of[before]].append(edge)
+    return passed_on, dict(sorted(applied.items(), key=lambda pair: -ledger.size(pair[0])))
+
+
+def _shares(
+    node: Any, seeds: _Seeds, edge_groups: list[list[GradientEdge]], device: torch.device
+) -> list[float]:
+    """The part of a node's time that each group's gradients add to those of the groups before."""
+    wanted = [number for number, edges in enumerate(edge_groups) if edges]
+    entering = {GradientEdge(node, n): seed for n, seed in enumerate(seeds) if seed is not None}
+    if len(wanted) < 2 or not entering:
+        return [float(number == min(wanted, default=0)) for number in range(len(edge_groups))]
+
+    def run_alone() -> None:
+        for _ in range(_SPLIT_ROUNDS):
+            for last in wanted:
+                edges = [edge for group in edge_groups[: last + 1] for edge in group]
+                torch.autograd.grad(
+                    list(entering),
+                    edges,
+                    list(entering.values()),
+                    retain_graph=True,
+                    allow_unused=True,
+                )
+
+    runs = [
+        each.time_ns
+        for each in _profiled(run_alone, device)
+        if each.node_number == node._sequence_nr()
+    ]
+    least_ns = np.zeros(len(edge_groups))
+    least_ns[wanted] = np.reshape(runs, (_SPLIT_ROUNDS, len(wanted))).min(axis=0)
+    # More gradients cannot take less time, so a run with more is a run with fewer too.
+    least_ns = np.minimum.accumulate(least_ns[::-1])[::-1]
+    shares: list[float] = (np.diff(least_ns, prepend=0) / max(1, least_ns[-1])).tolist()
+    return shares
+
+
+def _profiled(run: Callable[[], object], device: torch.device) -> list[_Timed]:
+    """The outermost events. On a GPU, each one's time is that of the kernels that it launched."""
+    on_gpu = device.type == "cuda"
+    profiler: Any = torch.autograd.profiler.profile
+    with profiler(use_kineto=True, use_device="cuda" if on_gpu else None) as profile:
+        run()
+    events = sorted(profile.kineto_results.events(), key=lambda e: (e.start_ns(), -e.end_ns()))
+    on_host = [event for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
+    outermost: list[_Timed] = []
+    for event in on_host:
+        is_node = event.name().startswith(_NODE_EVENT)
+        is_inside = outermost and event.start_ns() < outermost[-1].end_ns
+        if not is_inside and (is_node or event.name().startswith("aten::")):
+            name = event.name().removeprefix(_NODE_EVENT)
+            number = event.sequence_nr() if is_node else None
+            time_ns = 0 if on_gpu else event.duration_ns()
+            outermost.append(_Timed(name, number, event.start_ns(), event.end_ns(), time_ns))
+    if on_gpu:
+        _add_kernel_times(outermost, on_host, events)
+    return outermost
+
+
+def _add_kernel_times(outermost: list[_Timed], on_host: list[Any], events: list[Any]) -> None:
+    # A kernel is linked to the operator that launched it. Calls of the runtime are linked too.
+    started_ns = {
+        e.correlation_id(): e.start_ns() for e in on_host if not e.linked_correlation_id()
+    }
+    unlaunched = _Timed("kernels of no recorded operator", None, 0, 0, 0)
+    for event in events:
+        if event.device_type() != torch.autograd.DeviceType.CPU and not event.is_user_annotation():
+            moment_ns = started_ns.get(event.linked_correlation_id(), 0)
+            after = bisect_right(outermost, moment_ns, key=lambda each: each.start_ns)
+            is_inside = after and moment_ns <= outermost[after - 1].end_ns
+            (outermost[after - 1] if is_inside else unlaunched).time_ns += event.duration_ns()
+    outermost.append(unlaunched)

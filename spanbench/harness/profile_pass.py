@@ -1,0 +1,117 @@
+"""What `profile`'s children do: a few calls of the model, with no LoadGen."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter_ns
+
+from spanbench.agents.base import Agent
+from spanbench.errors import InputError
+from spanbench.harness.executor import Pipeline
+from spanbench.harness.link import Link, Phase
+from spanbench.harness.pool import Sample
+from spanbench.harness.system import (
+    SystemSpec,
+    build_pipeline,
+    load_agent,
+    open_dataset,
+    sample_loader,
+)
+from spanbench.harness.tracing import Traced, TraceJob, Tracing
+
+WARM_UP_CALLS = 2
+
+
+@dataclass(frozen=True)
+class ProfileJob:
+    system: SystemSpec
+    sample_count: int
+    calls: int
+    trace: TraceJob
+
+
+@dataclass(frozen=True)
+class Profiled:
+    traced: Traced
+    calls: int
+
+
+@dataclass(frozen=True)
+class BackwardJob:
+    system: SystemSpec
+    sample_count: int
+    passes: int
+    gradients_path: str
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+def profile_pass(job: ProfileJob, link: Link) -> Profiled:
+    tracing = Tracing(job.trace)
+    agent, pipeline, load_sample = _load(job.system, tracing, link)
+    indices = _load_batch(pipeline, job.sample_count)
+    link.begin(Phase("measuring the trace's overhead"))
+    traced = tracing.set_up(job.trace, agent, pipeline, load_sample(0), link)
+    calls = min(job.calls, traced.max_batches or job.calls)
+    if calls < job.calls:
+        link.note(f"the profile is cut to {calls:,} calls, which fill the profiler")
+
+    link.begin(Phase("calling the model", steps=WARM_UP_CALLS + calls))
+    with tracing.instrumented(agent, pipeline) as stages:
+
+        def run(*_: object) -> None:
+            stages.respond(stages.predict(stages.pool.gather(indices)), indices)
+
+        one_batch = stages.wrap_batches(run) if stages.wrap_batches else run
+        for number in range(-WARM_UP_CALLS, calls):
+            if number == 0:
+                tracing.discard_warm_up()
+            with link.model_call():
+                one_batch(indices, indices, (perf_counter_ns(),))
+    link.begin(Phase("saving the trace"))
+    tracing.save()
+    return Profiled(traced, calls)
+
+
+def backward_pass(job: BackwardJob, link: Link) -> Done:
+    from spanbench.agents.gradients import GradientJob, TimesGradients
+    from spanbench.store.gradients import write_gradients
+
+    agent, pipeline, _ = _load(job.system, Tracing(None), link)
+    if not isinstance(agent, TimesGradients):
+        raise no_gradients_on(job.system.backend)
+    indices = _load_batch(pipeline, job.sample_count)
+    # Padding is a repeated sample, which costs a backward pass what any other does.
+    size = pipeline.serving.size_run(len(indices))
+    batch = pipeline.pool.gather(list(itertools.islice(itertools.cycle(indices), size)))
+    link.begin(Phase("timing the backward pass"))
+    gradients = agent.time_gradients(batch, GradientJob(job.passes, link.model_call))
+    write_gradients(Path(job.gradients_path), gradients)
+    return Done()
+
+
+def no_gradients_on(backend: str) -> InputError:
+    return InputError(f"--backward: {backend} gives no gradients; use pytorch or tensorflow")
+
+
+def _load(
+    system: SystemSpec, tracing: Tracing, link: Link
+) -> tuple[Agent, Pipeline, Callable[[int], Sample]]:
+    link.begin(Phase("loading the model"))
+    with tracing.loading("load model"):
+        agent = load_agent(system.backend, system.model)
+    dataset = open_dataset(system.dataset, system.data)
+    load_sample = sample_loader(dataset, system.model.model.inputs, link)
+    pipeline = build_pipeline(agent, dataset, tracing.preprocessing(load_sample), system.serving)
+    return agent, pipeline, load_sample
+
+
+def _load_batch(pipeline: Pipeline, sample_count: int) -> list[int]:
+    """The one batch that every call takes: the first sample, and the next ones of its shape."""
+    size = pipeline.serving.max_batch_size
+    pipeline.pool.load(list(range(min(size, sample_count))))
+    return list(itertools.islice(itertools.cycle(pipeline.pool.groups[0].indices), size))

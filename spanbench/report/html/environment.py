@@ -1,0 +1,57 @@
+"""The end of a run's report: where it ran, and with which settings."""
+
+import json
+
+from spanbench.analysis.table import Column, Table
+from spanbench.report.html.overview import pass_facts
+from spanbench.report.html.page import Block, Facts, Section
+from spanbench.report.units import significant, size_bytes
+from spanbench.store.run_folder import Run
+
+_SETTING_COLUMNS = (Column("name", "Setting"), Column("value", "Value"), Column("source", "From"))
+
+
+def environment_section(run: Run) -> Section:
+    found = run.environment
+    machine = {
+        "CPU": found.cpu,
+        "Cores": found.cpu_count,
+        "Threads": found.threads,
+        "Memory": found.memory_bytes and size_bytes(found.memory_bytes),
+        "GPU": found.gpu,
+        "System": found.os,
+        "Host": found.host,
+        "Node": found.node,
+        "Model fingerprint": found.model_fingerprint,
+        "Data fingerprint": found.data_fingerprint,
+    }
+    blocks: list[Block] = [
+        Facts("Machine", [(name, str(value)) for name, value in machine.items() if value], True),
+        Facts("Versions", list(found.versions.items()), half_width=True),
+        *pass_facts(run),
+    ]
+    if run.trace and run.trace.hardware:
+        readings = [
+            (
+                f"{name} ({reading.scope})",
+                f"not measured: {reading.unavailable}"
+                if reading.value is None
+                else f"{significant(reading.value)} {reading.unit}",
+            )
+            for name, reading in run.trace.hardware.items()
+        ]
+        blocks.append(Facts("Hardware readings", readings))
+    if run.notes:
+        blocks.append(Facts("Notes", [(f"{n}.", note) for n, note in enumerate(run.notes, 1)]))
+    rows = [
+        {"name": name, "value": _text(setting.value), "source": setting.source}
+        for name, setting in run.config.items()
+        if setting.value not in (None, [], {})
+    ]
+    # What the user chose is what a reader needs first.
+    rows.sort(key=lambda row: row["source"] != "flag")
+    return Section("Environment", [*blocks, Table("settings", "Settings", _SETTING_COLUMNS, rows)])
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

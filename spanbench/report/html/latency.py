@@ -1,0 +1,180 @@
+"""The scored pass's latency: its distribution, and its course over time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanbench.analysis.intervals import Floats
+from spanbench.errors import InputError, one_line
+from spanbench.report.html.charts import BAD, NEUTRAL, SERIES, Chart, axis, log_axis, time_unit
+from spanbench.report.html.overview import has_latencies, setting
+from spanbench.report.html.page import Block, Paragraph, Section
+from spanbench.report.units import counted, duration_ns
+from spanbench.store import layout
+from spanbench.store.result import Performance
+from spanbench.store.run_folder import Run
+
+MAX_POINTS = 1500
+_WINDOWS = 400
+_BINS = 60
+_LOG_SPREAD = 8
+"""Over this ratio of the slowest to the median, a linear axis would hide all but the slowest."""
+
+
+@dataclass(frozen=True)
+class _Timings:
+    at_s: Floats
+    time_ns: Floats
+    quantity: str
+    nouns: tuple[str, str]
+    note: str
+
+    @property
+    def is_spread(self) -> bool:
+        return bool(self.time_ns.max() > _LOG_SPREAD * np.median(self.time_ns))
+
+    @property
+    def unit(self) -> tuple[str, float]:
+        return time_unit(float(np.quantile(self.time_ns, 0.99)))
+
+
+def latency_section(run: Run) -> Section:
+    if not (performance := run.performance):
+        return Section("Latency", [])
+    blocks: list[Block] = [_percentiles(run, performance)] if has_latencies(run) else []
+    try:
+        timings = _timings(run)
+    except (InputError, OSError, pa.ArrowException, KeyError, ValueError) as error:
+        why = "is missing" if isinstance(error, InputError) else f"is damaged ({one_line(error)})"
+        blocks.append(Paragraph(f"No timings to draw: {layout.BATCHES} {why}.", "warn"))
+    else:
+        blocks = [_histogram(timings), *blocks, _over_time(run, timings)]
+    return Section("Latency", blocks, "From the scored pass.")
+
+
+def _timings(run: Run) -> _Timings:
+    batches = run.batches()
+    issued, start, end = (batches[f"{at}_ns"].to_numpy() for at in ("issued", "start", "end"))
+    scenario, origin = setting(run, "scenario"), issued.min()
+    quantity, nouns = "latency", ("query", "queries")
+    note = "By the harness's clock, so a few µs from LoadGen's."
+    if scenario == "Offline":
+        issued, quantity, nouns = start, "batch time", ("batch", "batches")
+        note = "Offline is one query, so these are its batches."
+    elif scenario == "MultiStream":
+        # A query that is larger than a batch ends with its last one.
+        issued, query = np.unique(issued, return_inverse=True)
+        ends = np.zeros_like(issued)
+        np.maximum.at(ends, query, end)
+        end = ends
+    elif scenario == "Server" and batches["size"].to_numpy().max() > 1:
+        nouns = ("batch", "batches")
+        note = "Each batch's oldest query, which is its slowest. The percentiles count every query."
+    order = np.argsort(issued, kind="stable")
+    time_ns = np.maximum(end - issued, 1).astype(np.float64)
+    return _Timings((issued[order] - origin) / 1e9, time_ns[order], quantity, nouns, note)
+
+
+def _histogram(timings: _Timings) -> Chart:
+    unit, unit_ns = timings.unit
+    values = timings.time_ns / unit_ns
+    spaced = np.geomspace if timings.is_spread else np.linspace
+    bins = min(_BINS, max(10, len(values) // 3))
+    counts, edges = np.histogram(values, spaced(values.min(), values.max() * 1.0001, bins + 1))
+    bars = {
+        "type": "bar",
+        "x": edges[:-1],
+        "offset": 0,
+        "width": np.diff(edges),
+        "y": counts,
+        "customdata": edges[1:],
+        "marker": {"line": {"width": 0.5, "color": "var(--card)"}},
+        "hovertemplate": f"%{{x:,.4~r}} to %{{customdata:,.4~r}} {unit}: %{{y:,}}<extra></extra>",
+    }
+    scale = log_axis if timings.is_spread else axis
+    # A lone straggler must stay visible beside a peak of thousands.
+    count_axis = axis(timings.nouns[1])
+    if counts.max() > 200:
+        count_axis = log_axis(timings.nouns[1], range=[-0.3, np.log10(counts.max()) + 0.1])
+    layout = {"xaxis": scale(f"{timings.quantity} ({unit})"), "yaxis": count_axis}
+    note = f"{counted(len(values), *timings.nouns)}. {timings.note}"
+    title = f"{timings.quantity.capitalize()} distribution"
+    return Chart(title, [bars], layout, note, height_px=280, half_width=True)
+
+
+def _percentiles(run: Run, performance: Performance) -> Chart:
+    known = {key: value for key, value in performance.latency_ns.items() if key != "mean"}
+    times_ns = dict(sorted(known.items(), key=lambda pair: _rank(pair[0])))
+    unit, unit_ns = time_unit(times_ns["p99"])
+    line = {
+        "mode": "lines+markers+text",
+        "x": list(times_ns),
+        "y": [value / unit_ns for value in times_ns.values()],
+        "text": list(map(duration_ns, times_ns.values())),
+        "textposition": "top center",
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
+    is_spread = times_ns["max"] > _LOG_SPREAD * times_ns["p50"]
+    title = f"latency ({unit})"
+    layout = {
+        "xaxis": {"type": "category", "showgrid": False},
+        "yaxis": log_axis(title) if is_spread else axis(title, rangemode="tozero"),
+        "shapes": _bound(run, times_ns["max"], unit_ns),
+    }
+    note = "As LoadGen logged them."
+    return Chart("Latency percentiles", [line], layout, note, height_px=280, half_width=True)
+
+
+def _rank(key: str) -> float:
+    return float({"min": "0", "max": "100"}.get(key, key[1:]))
+
+
+def _over_time(run: Run, timings: _Timings) -> Chart:
+    unit, unit_ns = timings.unit
+    at_s, values = timings.at_s, timings.time_ns / unit_ns
+    hover = f"%{{y:,.4~r}} {unit} at %{{x:.3f}} s<extra></extra>"
+    dots = {"mode": "markers", "marker": {"size": 4, "opacity": 0.7}, "hovertemplate": hover}
+    traces, note = [dots | {"x": at_s, "y": values}], ""
+    if len(values) > MAX_POINTS:
+        windows = np.array_split(np.arange(len(values)), _WINDOWS)
+        slowest = [window[np.argmax(values[window])] for window in windows]
+        median = {
+            "name": "median",
+            "mode": "lines",
+            "x": [at_s[window[len(window) // 2]] for window in windows],
+            "y": [np.median(values[window]) for window in windows],
+            "line": {"color": SERIES[0], "width": 2},
+            "hovertemplate": hover,
+        }
+        marker = {"size": 4, "color": NEUTRAL}
+        peaks = {"name": "slowest", "x": at_s[slowest], "y": values[slowest], "marker": marker}
+        traces = [dots | peaks, median]
+        note = f"The median and the slowest of every {len(windows[0]):,} {timings.nouns[1]}."
+    title = f"{timings.quantity} ({unit})"
+    layout = {
+        "xaxis": axis("time since the first query (s)"),
+        "yaxis": log_axis(title) if timings.is_spread else axis(title, rangemode="tozero"),
+        "shapes": _bound(run, timings.time_ns.max(), unit_ns),
+    }
+    heading = f"{timings.quantity.capitalize()} over time"
+    return Chart(heading, traces, layout, note, height_px=280, half_width=not has_latencies(run))
+
+
+def _bound(run: Run, slowest_ns: float, unit_ns: float) -> list[dict[str, Any]]:
+    """Server's latency bound, unless it is so far off that it would flatten the data."""
+    bound_ns = 1e6 * (setting(run, "max_latency_ms") or 0)
+    if not 0 < bound_ns < 3 * slowest_ns:
+        return []
+    label = {"text": f"bound {duration_ns(bound_ns)}", "textposition": "start"}
+    return [
+        {
+            "type": "line",
+            "xref": "paper", "x0": 0, "x1": 1,
+            "y0": bound_ns / unit_ns, "y1": bound_ns / unit_ns,
+            "line": {"color": BAD, "width": 1, "dash": "dash"},
+            "label": label | {"font": {"color": BAD}},
+        }
+    ]

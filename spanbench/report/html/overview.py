@@ -1,0 +1,186 @@
+"""The top of a run's report: its verdict, headline numbers and findings; and its accuracy."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from spanbench.analysis.gradient_view import gradient_view
+from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
+from spanbench.report.findings import findings, findings_table
+from spanbench.report.html.page import (
+    Block,
+    Facts,
+    Notice,
+    Paragraph,
+    Section,
+    Stat,
+    Stats,
+    Tone,
+)
+from spanbench.report.summary import (
+    _headline,
+    _performance_rows,
+    describe_accuracy,
+    describe_scores,
+)
+from spanbench.report.trace_summary import trace_rows
+from spanbench.report.units import counted, duration_ns, significant, size_bytes
+from spanbench.store.result import Accuracy, Performance
+from spanbench.store.run_folder import Run
+
+
+def setting(run: Run, name: str) -> Any:
+    return run.config[name].value if name in run.config else None
+
+
+def has_latencies(run: Run) -> bool:
+    """In Offline a sample's latency is only its place in the one query."""
+    return run.performance is not None and setting(run, "scenario") != "Offline"
+
+
+def verdict(run: Run) -> tuple[str, Tone]:
+    """VALID is LoadGen's word, so a run with no performance pass does not get it."""
+    if run.status != "ok":
+        return run.status.upper(), "warn" if run.status == "interrupted" else "bad"
+    if run.performance:
+        return "VALID", "good"
+    return ("ACCURACY ONLY" if run.accuracy else "NOT SCORED"), ""
+
+
+def describe_load(run: Run) -> str:
+    if scenario := setting(run, "scenario"):
+        return f"{scenario} on {setting(run, 'dataset')}"
+    if not (calls := setting(run, "calls")):
+        return "Imported trace"
+    size = setting(run, "batch_size")
+    return f"Profile of {counted(calls, 'call')}" + (f" at batch size {size}" if size else "")
+
+
+def subtitle(run: Run) -> str:
+    started = run.started_at
+    with suppress(ValueError):
+        started = f"{datetime.fromisoformat(started):%Y-%m-%d %H:%M %Z}".strip()
+    processor = run.environment.gpu or run.environment.cpu
+    return " · ".join(filter(None, (describe_load(run), processor, started)))
+
+
+def result_section(run: Run, tree: SpanTree | None, trace_problem: str | None) -> Section:
+    stats = list(_scores(run, run.performance) if run.performance else _profiled(run, tree))
+    if run.accuracy:
+        stats += _accuracy_stats(run.accuracy)[:1]
+    blocks: list[Block] = [Stats(stats)] if stats else []
+    if run.error:
+        title = {"failed": "The run failed", "interrupted": "The run was interrupted"}
+        blocks.append(Notice(title.get(run.status, "Why it is INVALID"), run.error, "bad"))
+    rows = [
+        *(_performance_rows(run, run.performance) if run.performance else ()),
+        *(trace_rows(run.trace) if run.trace else ()),
+    ]
+    # The terminal's warnings, in its words. Its reasons for INVALID are in the error above.
+    blocks += [
+        Paragraph(_sentence(text.plain), "warn")
+        for _, text in rows
+        if isinstance(text, Text) and text.style == "yellow"
+    ]
+    if trace_problem:
+        blocks.append(Notice("The trace is left out", trace_problem, "warn"))
+    if run.performance and (departures := run.performance.departures):
+        blocks.append(Paragraph(f"Not an MLPerf result: {', '.join(departures)}."))
+    return Section("Result", blocks)
+
+
+def findings_section(run: Run, tree: SpanTree | None) -> Section:
+    if not (tree or run.performance):
+        return Section("Findings", [])
+    found = findings(run, tree)
+    table = findings_table(run, found)
+    blocks: list[Block] = [Notice(finding.text, finding.advice) for finding in found]
+    if run.trace is None:
+        blocks += map(Paragraph, table.notes)
+    elif tree and not found:
+        blocks.append(Paragraph("Nothing stands out."))
+    return Section("Findings", blocks, table.source if found else "")
+
+
+def accuracy_section(run: Run) -> Section:
+    if not (accuracy := run.accuracy):
+        return Section("Accuracy", [])
+    return Section(
+        "Accuracy", [Stats(_accuracy_stats(accuracy))], _sentence(describe_accuracy(accuracy).plain)
+    )
+
+
+def pass_facts(run: Run) -> list[Facts]:
+    """The terminal's summary, line for line."""
+    found = []
+    if run.performance:
+        rows = _performance_rows(run, run.performance)
+        found.append(Facts("Scored pass", _pairs(rows), half_width=True))
+    if run.trace:
+        found.append(Facts("Trace", _pairs(trace_rows(run.trace)), half_width=True))
+    return found
+
+
+def _scores(run: Run, performance: Performance) -> Iterator[Stat]:
+    score, meaning = _headline(run, performance)
+    tone: Tone = "good" if performance.valid else "bad"
+    yield Stat(f"{setting(run, 'scenario')} score", score, meaning.strip(" ()"), tone)
+    if has_latencies(run):
+        times = {key: duration_ns(value) for key, value in performance.latency_ns.items()}
+        yield Stat("Median latency", times["p50"], counted(performance.queries, "query", "queries"))
+        yield Stat("p99 latency", times["p99"], f"slowest {times['max']}")
+    batch = f"mean batch {performance.mean_batch_size:.3g}"
+    if performance.unit == "ns":
+        yield Stat("Samples per second", significant(performance.samples_per_second), batch)
+    else:
+        yield Stat("Mean batch size", f"{performance.mean_batch_size:.3g}")
+    if tokens := performance.tokens:
+        first = tokens.first_token_ns
+        detail = f"first token after {duration_ns(first['p50'])} (p50)" if first else ""
+        yield Stat("Tokens per second", significant(tokens.per_second), detail)
+    loading = f"model loaded in {significant(performance.load_s)} s"
+    yield Stat("Peak memory", size_bytes(performance.peak_memory_bytes), loading)
+
+
+def _profiled(run: Run, tree: SpanTree | None) -> Iterator[Stat]:
+    if tree and len(calls_ns := tree.duration_ns[tree.is_kind("predict")]):
+        count = counted(len(calls_ns), "traced call")
+        yield Stat("Median call", duration_ns(float(np.median(calls_ns))), f"of {count}")
+        yield Stat("Slowest call", duration_ns(calls_ns.max()))
+    elif tree and tree.count:
+        length_ns = tree.end_ns.max() - tree.start_ns.min()
+        yield Stat("Trace length", duration_ns(length_ns), counted(tree.count, "span"))
+    if tree and (busy_ns := tree.device_ns.sum()):
+        kernels = counted(int(tree.is_kind("kernel").sum()), "kernel")
+        yield Stat("GPU busy", duration_ns(busy_ns), kernels)
+    with suppress(ViewUnavailableError):
+        backward_ns = gradient_view(run).figure("backward_ns")
+        yield Stat("Backward pass", duration_ns(backward_ns), "operator time, in training mode")
+
+
+def _accuracy_stats(accuracy: Accuracy) -> list[Stat]:
+    """The metric that has a target comes first."""
+    target, stats = accuracy.target, []
+    for name in sorted(accuracy.metrics, key=lambda name: not target or name != target.metric):
+        label, _, value = describe_scores({name: accuracy.metrics[name]}).rpartition(" ")
+        detail = counted(accuracy.samples, "sample") + ", a subset" * accuracy.subset
+        tone: Tone = ""
+        if target and name == target.metric:
+            tone = "good" if target.met else "bad"
+            detail += f"; {'meets' if target.met else 'under'} its target"
+        stats.append(Stat(_sentence(label).rstrip("."), value, detail, tone))
+    return stats
+
+
+def _pairs(rows: Iterable[tuple[str, Text | str]]) -> list[tuple[str, str]]:
+    return [(label, str(text).replace("   ", ", ")) for label, text in rows]
+
+
+def _sentence(text: str) -> str:
+    """mAP keeps its case."""
+    start = text[:1].upper() if not text[1:2].isupper() else text[:1]
+    return f"{start}{text[1:]}."

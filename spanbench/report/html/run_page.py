@@ -1,0 +1,100 @@
+"""The report on a run, or on several side by side."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from spanbench.analysis.span_tree import SpanTree
+from spanbench.analysis.table import Column, Row, Table, Unit
+from spanbench.errors import InputError
+from spanbench.report.html import breakdown, latency, overview
+from spanbench.report.html.environment import environment_section
+from spanbench.report.html.gradients import gradient_section
+from spanbench.report.html.page import Block, Page, Paragraph, Section, Tabs
+from spanbench.report.html.run_parts import part_sections
+from spanbench.report.html.timeline import timeline_section
+from spanbench.report.summary import describe_scores, describe_system
+from spanbench.report.units import counted
+from spanbench.store.run_folder import Run
+
+_RUN_COLUMNS = (
+    Column("name", "Run"),
+    Column("system", "System"),
+    Column("load", "Load"),
+    Column("verdict", "Verdict"),
+    Column("p50_ns", "p50", Unit.NS),
+    Column("p99_ns", "p99", Unit.NS),
+    Column("samples_per_second", "Samples/s", Unit.NUMBER),
+    Column("peak_memory_bytes", "Peak memory", Unit.BYTES),
+    Column("accuracy", "Accuracy"),
+)
+
+
+def run_page(run: Run) -> Page:
+    badge, tone = overview.verdict(run)
+    return Page(describe_system(run), _sections(run), overview.subtitle(run), badge, tone)
+
+
+def runs_page(runs: Sequence[Run]) -> Page:
+    """Each section has a tab for each run."""
+    names = _names(runs)
+    panels: dict[str, dict[str, Sequence[Block]]] = {}
+    for name, run in zip(names, runs, strict=True):
+        for section in _sections(run):
+            panel = panels.setdefault(section.title, {})
+            if section.blocks:
+                panel[name] = [Paragraph(section.note)] * bool(section.note) + [*section.blocks]
+    note = "These were measured apart; `spanbench compare` tells a difference from noise."
+    rows = [_run_row(name, run) for name, run in zip(names, runs, strict=True)]
+    summary = Section("Runs", [Table("runs", "Results", _RUN_COLUMNS, rows, notes=[note])])
+    merged = [Section(title, [Tabs(tabs)]) for title, tabs in panels.items() if tabs]
+    return Page(counted(len(runs), "run"), [summary, *merged], ", ".join(names))
+
+
+def _sections(run: Run) -> list[Section]:
+    tree, problem = None, None
+    if run.trace:
+        try:
+            tree = SpanTree.open(run)
+        except InputError as error:
+            # A trace is the large file that gets left behind when a folder is passed on.
+            problem = str(error)
+    views = breakdown.Views(tree)
+    return [
+        overview.result_section(run, tree, problem),
+        overview.findings_section(run, tree),
+        *part_sections(run),
+        gradient_section(run),
+        latency.latency_section(run),
+        timeline_section(tree),
+        breakdown.time_section(views),
+        breakdown.efficiency_section(views),
+        breakdown.memory_section(run, views),
+        overview.accuracy_section(run),
+        environment_section(run),
+    ]
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """Folder names, with as many of their parents as tell them apart."""
+    paths = [run.folder.resolve().parts for run in runs]
+    for depth in range(1, max(map(len, paths))):
+        names = ["/".join(parts[-depth:]) for parts in paths]
+        if max(Counter(names).values()) == 1:
+            return names
+    return [str(run.folder) for run in runs]
+
+
+def _run_row(name: str, run: Run) -> Row:
+    row: Row = {
+        "name": name,
+        "system": describe_system(run),
+        "load": overview.describe_load(run),
+        "verdict": overview.verdict(run)[0],
+        "accuracy": run.accuracy and describe_scores(run.accuracy.metrics),
+    }
+    if performance := run.performance:
+        row["samples_per_second"] = performance.samples_per_second
+        row["peak_memory_bytes"] = performance.peak_memory_bytes
+        if overview.has_latencies(run):
+            row |= {f"{key}_ns": performance.latency_ns[key] for key in ("p50", "p99")}
+    return row

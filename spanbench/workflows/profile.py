@@ -1,0 +1,156 @@
+"""`with spanbench.profile(model)`: the user's own calls, traced in the user's own process."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, cast
+
+from spanbench.agents.live import LiveAgent, live_agent
+from spanbench.analysis.table import Table
+from spanbench.analysis.views import Group, View, view_of_run
+from spanbench.conf.choices import Scenario, TraceLevel
+from spanbench.errors import InputError, one_line
+from spanbench.harness.batching import Serving
+from spanbench.harness.executor import Pipeline
+from spanbench.harness.pool import SamplePool
+from spanbench.harness.tracing import TraceJob, Tracing
+from spanbench.report.tables import TableOutput, table_json
+from spanbench.store.result import Result, Setting
+from spanbench.store.run_folder import Run, create_folder, load, write_result
+from spanbench.workflows.environment import describe_environment
+from spanbench.workflows.profile_run import default_level, first_view
+from spanbench.workflows.traces import store_trace
+
+_one_at_a_time = threading.Lock()
+
+
+class Profile:
+    """What the block recorded. It can be read once the block has ended."""
+
+    def __init__(self) -> None:
+        self._run: Run | None = None
+
+    @property
+    def run(self) -> Run:
+        """The run folder, which `spanbench show`, `report` and `export` read."""
+        if self._run is None:
+            raise InputError("a profile can be read only after its `with` block has ended normally")
+        return self._run
+
+    def show(
+        self,
+        by: str | None = None,
+        *,
+        group: str | None = None,
+        depth: int | None = None,
+        top: int | None = None,
+        sort: str | None = None,
+    ) -> None:
+        """Print a table. Each argument is the flag of `spanbench show`."""
+        TableOutput(top, sort).write(self._table(by, group, depth))
+
+    def rows(
+        self, by: str | None = None, *, group: str | None = None, depth: int | None = None
+    ) -> list[dict[str, Any]]:
+        """A table's rows, with the keys that `spanbench show --json` gives them."""
+        return list(table_json(self._table(by, group, depth))["rows"])
+
+    def _table(self, by: str | None, group: str | None, depth: int | None) -> Table:
+        grouping = None if group is None else Group.parse(group)
+        if by is None:
+            return first_view(self.run, grouping, depth)
+        return view_of_run(self.run, View.parse(by), grouping, depth)
+
+
+@contextmanager
+def profile(
+    model: object, *, trace_level: str | None = None, out: str | os.PathLike[str] | None = None
+) -> Iterator[Profile]:
+    """Trace each call of a `torch.nn.Module` or a Keras model that is made inside the block.
+
+    Every call counts, so warm the model up first. On PyTorch, ending the block calls the model
+    once more for each input shape, to count FLOPs and allocations; `trace_level="framework"`
+    does not. Each keyword is the flag of `spanbench profile`.
+    """
+    agent = live_agent(model)
+    level = default_level(agent.device) if trace_level is None else TraceLevel.parse(trace_level)
+    if not level.includes(TraceLevel.MODEL):
+        raise InputError(f"trace_level: {level} does not time the model; use model or deeper")
+    if not _one_at_a_time.acquire(blocking=False):
+        raise InputError("another profile is open in this process; end it first")
+    try:
+        result = _new_result(model, agent, level)
+        label = f"{result.config['model_name'].value}-{agent.backend}-profile"
+        folder = create_folder(None if out is None else Path(out).expanduser(), label).absolute()
+        recorded = Profile()
+        with _ending_recorded(folder, result), _traced(agent, level, folder, result):
+            yield recorded
+        recorded._run = load(folder)
+    finally:
+        _one_at_a_time.release()
+
+
+@contextmanager
+def _traced(agent: LiveAgent, level: TraceLevel, folder: Path, result: Result) -> Iterator[None]:
+    calls = 0
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
+        job = TraceJob(level, str(Path(scratch) / "recording.npz"), 1, None)
+        tracing = Tracing(job)
+        tracing.open(job, agent)
+        # The user brings the inputs and takes the outputs, so only `predict` has any work.
+        pipeline = Pipeline(SamplePool(lambda _: ()), agent.predict, lambda *_: (), Serving())
+        with tracing.instrumented(agent, pipeline) as stages:
+
+            def predict(call: object) -> object:
+                nonlocal calls
+                calls += 1
+                return stages.predict(cast(Any, call))
+
+            with agent.watching(predict):
+                yield
+        if not calls:
+            raise InputError(f"the block did not call the model; {agent.how_to_call}")
+        with agent.sparing_the_model():
+            tracing.save()
+        trace = store_trace(folder, job, tracing.traced(), Scenario.SINGLE_STREAM)
+    # These calls are in no batch, and are not meant to be.
+    result.trace = trace.model_copy(update={"orphans": 0})
+    result.config["calls"] = Setting(value=calls, source="model")
+
+
+@contextmanager
+def _ending_recorded(folder: Path, result: Result) -> Iterator[None]:
+    write_result(folder, result)
+    try:
+        yield
+        result.status, result.error = "ok", None
+    except Exception as error:
+        result.status, result.error = "failed", one_line(error)
+        raise
+    finally:
+        write_result(folder, result)
+
+
+def _new_result(model: object, agent: LiveAgent, level: TraceLevel) -> Result:
+    environment = describe_environment()
+    environment.gpu = getattr(agent, "gpu_name", None)
+    environment.threads = getattr(agent, "threads", None)
+    environment.versions |= agent.versions
+    found = {
+        "model_name": type(getattr(model, "_orig_mod", model)).__name__,
+        "backend": agent.backend,
+        "device": agent.device,
+        "dtype": agent.dtype,
+        "trace_level": level.value,
+    }
+    return Result(
+        status="interrupted",
+        error="the profiled block did not end",
+        started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
+        config={name: Setting(value=value, source="model") for name, value in found.items()},
+        environment=environment,
+    )

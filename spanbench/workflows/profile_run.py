@@ -1,0 +1,134 @@
+"""`spanbench profile`: a few calls of a model in a child, into a run folder."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from spanbench.analysis.gradient_view import gradient_view
+from spanbench.analysis.span_tree import ViewUnavailableError
+from spanbench.analysis.table import Table
+from spanbench.analysis.views import Group, View, view_of_run
+from spanbench.conf.choices import Scenario, TraceLevel
+from spanbench.conf.settings import RunSettings
+from spanbench.errors import InputError
+from spanbench.harness.preparation import Prepared
+from spanbench.harness.profile_pass import (
+    BackwardJob,
+    ProfileJob,
+    backward_pass,
+    no_gradients_on,
+    profile_pass,
+)
+from spanbench.harness.supervisor import Listener
+from spanbench.harness.tracing import TraceJob
+from spanbench.report.tables import table_csv
+from spanbench.store import layout
+from spanbench.store.atomic import replacing
+from spanbench.store.result import Setting
+from spanbench.store.run_folder import Run
+from spanbench.workflows.config import describe_config
+from spanbench.workflows.open_run import OpenRun
+from spanbench.workflows.plan import Plan, plan_run
+from spanbench.workflows.traces import store_trace
+
+DEFAULT_CALLS = 10
+_MOST = 100_000
+_LOAD_SETTINGS = (
+    *("scenario", "mode", "rules", "duration", "qps", "max_latency_ms", "samples_per_query"),
+    *("user_conf", "max_batch_size", "max_batch_delay_ms", "workers"),
+    *("trace_queries", "trace_scored", "conf_name"),
+)
+"""What only LoadGen's passes use."""
+_WITH_GRADIENTS = ("pytorch", "tensorflow")
+
+
+@dataclass(frozen=True)
+class ProfileOptions:
+    """None is an option left out."""
+
+    calls: int | None
+    batch_size: int | None
+    backward: bool
+
+    def __post_init__(self) -> None:
+        for flag, count in (("--calls", self.calls), ("--batch-size", self.batch_size)):
+            if count is not None and not 1 <= count <= _MOST:
+                raise InputError(f"{flag}: give a number from 1 to {_MOST:,}")
+
+
+def profile_model(settings: RunSettings, options: ProfileOptions, listener: Listener) -> Run:
+    """Any error raised once the folder exists names it."""
+    size = options.batch_size
+    # A MultiStream query is what a profile repeats: one batch of a set size.
+    serving = {"scenario": Scenario.MULTI_STREAM, "samples_per_query": size} if size else {}
+    plan = plan_run(settings.model_copy(update=serving))
+    if options.backward and plan.backend not in (None, *_WITH_GRADIENTS):
+        raise no_gradients_on(str(plan.backend))
+    run = OpenRun(plan, listener, "profile")
+    with run.recording():
+        run.result.config = _config(plan, None, options)
+        prepared = run.prepare(calibrates=False)
+        run.result.config = _config(plan, prepared, options)
+        calls = options.calls or DEFAULT_CALLS
+        # First, so that a model with no gradients is refused before any other work.
+        if options.backward:
+            path = str(run.folder.absolute() / layout.GRADIENTS)
+            job = BackwardJob(prepared.system, prepared.loaded_count, calls, path)
+            run.supervisor.run("backward", backward_pass, job)
+        if (level := _level(settings, prepared)) is not TraceLevel.NONE:
+            _trace(run, prepared, level, calls)
+        finished = run.finish()
+        if options.backward:
+            with replacing(run.folder / layout.GRADIENTS_CSV) as partial:
+                text = table_csv(gradient_view(finished))
+                partial.write_text(text, encoding="utf-8", newline="")
+    return finished
+
+
+def default_level(device: str) -> TraceLevel:
+    """On an accelerator, operators only launch the work."""
+    return TraceLevel.LIBRARY if device == "cpu" else TraceLevel.SYSTEM
+
+
+def first_view(run: Run, group: Group | None, depth: int | None) -> Table:
+    """By layer, or else the most detailed view that this model gives."""
+    for by in (View.LAYER, View.OP, View.BLOCK, View.STAGE) if not (group or depth) else ():
+        with suppress(ViewUnavailableError):
+            return view_of_run(run, by)
+    return view_of_run(run, View.LAYER, group, depth)
+
+
+def _level(settings: RunSettings, prepared: Prepared) -> TraceLevel:
+    asked = "trace_level" in settings.model_fields_set
+    return settings.trace_level if asked else default_level(prepared.system.model.device)
+
+
+def _trace(run: OpenRun, prepared: Prepared, level: TraceLevel, calls: int) -> None:
+    recording = str(run.supervisor.scratch / "recording.npz")
+    trace = TraceJob(level, recording, prepared.system.serving.max_batch_size, None)
+    job = ProfileJob(prepared.system, prepared.loaded_count, calls, trace)
+    profiled = run.supervisor.run("trace", profile_pass, job)
+    run.progress("building the trace", None, "")
+    run.result.trace = store_trace(run.folder, trace, profiled.traced, Scenario.SINGLE_STREAM)
+    if profiled.calls != calls:
+        run.result.config["calls"] = Setting(value=profiled.calls, source="model")
+
+
+def _config(plan: Plan, prepared: Prepared | None, options: ProfileOptions) -> dict[str, Setting]:
+    config = {
+        name: setting
+        for name, setting in describe_config(plan, prepared, plan.loadgen).items()
+        if name not in _LOAD_SETTINGS and not name.startswith("loadgen.")
+    }
+    serving = prepared.system.serving if prepared else plan.serving
+    size = serving.size_run(serving.max_batch_size)
+    size_source = "flag" if size == options.batch_size else "default" if size == 1 else "model"
+    config["batch_size"] = Setting(value=size, source=size_source)
+    config["calls"] = Setting(
+        value=options.calls or DEFAULT_CALLS, source="flag" if options.calls else "default"
+    )
+    config["backward"] = Setting(
+        value=options.backward, source="flag" if options.backward else "default"
+    )
+    if prepared:
+        config["trace_level"].value = _level(plan.settings, prepared).value
+    return config

@@ -1,0 +1,44 @@
+"""`report`: folders in, one HTML page out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from spanbench.errors import InputError
+from spanbench.report.html.comparison_page import comparison_page
+from spanbench.report.html.page import Page, is_our_page, write_page
+from spanbench.report.html.run_page import run_page, runs_page
+from spanbench.report.html.sweep_page import sweep_page
+from spanbench.store import layout
+from spanbench.store.comparison import is_comparison
+from spanbench.store.run_folder import load
+from spanbench.store.sweep import is_sweep
+
+
+def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
+    """An earlier report is replaced, and any other file is left alone."""
+    folders = list({folder.resolve(): folder for folder in folders}.values())
+    path = (
+        out.expanduser() if out else (folders[0] if len(folders) == 1 else Path()) / layout.REPORT
+    )
+    try:
+        if path.is_dir():
+            raise InputError(f"--out: {path} is a folder; name a file, as {path / layout.REPORT}")
+        if path.exists() and not is_our_page(path):
+            raise InputError(f"{path} exists and is not a report; choose another with --out")
+        page = _page(folders)
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot use {error.filename or path}: {error.strerror}") from None
+    write_page(page, path)
+    return path
+
+
+def _page(folders: Sequence[Path]) -> Page:
+    for folder in folders:
+        for is_one, page_of in ((is_comparison, comparison_page), (is_sweep, sweep_page)):
+            if is_one(folder):
+                if len(folders) > 1:
+                    raise InputError(f"{folder} holds several runs; report on it by itself")
+                return page_of(folder)
+    runs = [load(folder) for folder in folders]
+    return run_page(runs[0]) if len(runs) == 1 else runs_page(runs)
