@@ -44,8 +44,9 @@ test-full: install lint
 	$(PYTEST) -m "alone"
 
 # In the active environment, which must have spanbench and CUDA builds of the frameworks.
+# The watchdog is a thread, because a signal never reaches a process that is stuck in CUPTI.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu -rs tests/gpu
+	$(PYTHON) -m pytest -m gpu -rs --timeout 300 --timeout-method thread tests/gpu
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from spanbench.errors import InputError, RunError, SpanbenchError
 
 if TYPE_CHECKING:
+    from spanbench.store.comparison import Comparison
     from spanbench.store.run_folder import Run, load
     from spanbench.tracer.regions import block
     from spanbench.workflows.api import run
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from spanbench.workflows.profile import profile
 
 __all__ = [
+    "Comparison",
     "InputError",
     "Run",
     "RunError",
@@ -29,6 +31,7 @@ __all__ = [
 
 # Imported on use: the timed child imports this package, and must stay light.
 _HOMES = {
+    "Comparison": "spanbench.store.comparison",
     "Run": "spanbench.store.run_folder",
     "block": "spanbench.tracer.regions",
     "compare": "spanbench.workflows.compare",

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.browser import chromium, open_page  # noqa: F401
 from tests.support import COMMAND, Finished, real_data
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

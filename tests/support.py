@@ -36,6 +36,13 @@ def real_data(name):
     return folder
 
 
+def register_backend(folder, name, target):
+    """As if a package with this entry point were installed, once `folder` is on the path."""
+    (plug_in := folder / "plug_in-0.dist-info").mkdir()
+    (plug_in / "METADATA").write_text("Name: plug-in\nVersion: 0\n")
+    (plug_in / "entry_points.txt").write_text(f"[spanbench.backends]\n{name} = {target}\n")
+
+
 def factory(name):
     return f"{ROOT / 'tests/factories.py'}:{name}"
 

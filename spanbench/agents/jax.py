@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spanbench.agents.affinity import confine_to_cores
-from spanbench.agents.base import LevelUnavailableError, ModelRequest
+from spanbench.agents.base import ModelRequest
 from spanbench.agents.devices import choose_device, device_name, require_cuda_for_tf32
 from spanbench.agents.jax_operators import XlaProfiler
 from spanbench.conf.choices import Dtype, storage_dtype
@@ -72,9 +72,8 @@ class JaxAgent:
         return self._run(self._jitted, inputs)
 
     def operator_profiler(self, scratch: Path) -> XlaProfiler:
-        if self.device != "cpu":
-            raise LevelUnavailableError("on a GPU, XLA reports command buffers and not operators")
-        return XlaProfiler(self._function, self._parameters, self._run, scratch)
+        on_gpu = self.device != "cpu"
+        return XlaProfiler(self._function, self._parameters, self._run, scratch, on_gpu)
 
     def _run(self, program: Callable[..., Any], inputs: Sequence[Array]) -> Sequence[Array]:
         # Dispatch returns at once; `block_until_ready` is where the model's time goes.

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from spanbench.agents.base import LevelUnavailableError, Predict
+from spanbench.agents.jax_events import cpu_events, gpu_events
 from spanbench.datasets.base import Array
 from spanbench.tracer.operators import Capture, Operator, scopes_of
 from spanbench.tracer.recording import Attributes
@@ -33,12 +34,17 @@ class XlaProfiler:
         parameters: Any,
         run: Callable[[Callable[..., Any], Sequence[Array]], Sequence[Array]],
         scratch: Path,
+        on_gpu: bool,
     ) -> None:
+        self._on_gpu = on_gpu
         self._function, self._parameters, self._run = function, parameters, run
         self._folder = scratch / "xla"
         self._programs: dict[tuple[int, object], Any] = {}
         self._by_name: dict[str, tuple[int, Any]] = {}
         self._compiling = threading.Lock()
+
+    def include_device(self, device: str, scratch: Path) -> None:
+        """JAX's profiler always holds CUPTI, and always records the GPU."""
 
     @contextmanager
     def capture(self) -> Iterator[Predict]:
@@ -53,33 +59,22 @@ class XlaProfiler:
         origins = [dict(plane.stats).get("profile_start_time") for plane in profile.planes]
         if (origin_ns := next(filter(None, origins), None)) is None:
             raise LevelUnavailableError(f"JAX {jax.__version__}'s profile has no start time")
-        events, ends_ns = [], {}
-        for plane in profile.planes:
-            for event in (event for line in plane.lines for event in line.events):
-                if event.name.startswith("ThreadpoolListener"):
-                    continue
-                stats, end_ns = dict(event.stats), int(event.start_ns + event.duration_ns)
-                if event.name.startswith("end: "):
-                    # A parallel operator's first event closes as soon as its work is handed out.
-                    ends_ns[stats.get("_c")] = end_ns
-                elif stats.get("hlo_module") in self._by_name and "hlo_op" in stats:
-                    events.append((stats, int(event.start_ns), end_ns))
+        threads = {name: thread for name, (thread, _) in self._by_name.items()}
+        if self._on_gpu:
+            executed, gpu = gpu_events(profile, origin_ns, threads)
+        else:
+            executed, gpu = cpu_events(profile, origin_ns, threads), None
         described = {
             name: _describe(program.as_text()) for name, (_, program) in self._by_name.items()
         }
         operators = []
-        for stats, start_ns, end_ns in events:
-            module, instruction = stats["hlo_module"], stats["hlo_op"]
-            name, scopes, attributes = described[module].get(instruction, (instruction, (), ()))
-            start_ns, end_ns = (
-                origin_ns + start_ns,
-                origin_ns + max(end_ns, ends_ns.get(stats.get("_p"), 0)),
-            )
-            thread, middle_ns = self._by_name[module][0], (start_ns + end_ns) // 2
-            operators.append(
-                Operator(name, thread, start_ns, end_ns, middle_ns, scopes, attributes)
-            )
-        return Capture(operators)
+        for module, instruction, start_ns, end_ns in executed:
+            # On a GPU, XLA's own steps are listed among the instructions.
+            if instruction in described[module] or not self._on_gpu:
+                name, scopes, attributes = described[module].get(instruction, (instruction, (), ()))
+                times_ns = (start_ns, end_ns, (start_ns + end_ns) // 2)
+                operators.append(Operator(name, threads[module], *times_ns, scopes, attributes))
+        return Capture(operators, gpu=gpu)
 
     def _predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
         key = (threading.get_native_id(), tuple(array.shape for array in inputs))
@@ -93,7 +88,9 @@ class XlaProfiler:
             return self._function(*arguments)
 
         copy.__name__ = f"spanbench_{len(self._by_name)}"
-        program = jax.jit(copy).lower(self._parameters, *inputs).compile()
+        # A command buffer is a CUDA graph, which hides its operators. The kernels stay the same.
+        options = {"xla_gpu_enable_command_buffer": ""} if self._on_gpu else None
+        program = jax.jit(copy).lower(self._parameters, *inputs).compile(compiler_options=options)
         self._by_name[f"jit_{copy.__name__}"] = (thread, program)
         return program
 

@@ -8,8 +8,8 @@ import torch
 from spanbench.agents.base import private_api
 from spanbench.tracer.operators import shapes_text
 
-# The second form is a call of the CUDA runtime or driver.
-_NOT_AN_OPERATOR = re.compile(r"profiler::|cu(da)?[A-Z]")
+# The last form is a call of a device's runtime or driver.
+_NOT_AN_OPERATOR = re.compile(r"profiler::|\[(memory|OutOfMemory)\]|(cu|cuda|ur|ze)[A-Z]")
 
 
 class HostEvent(NamedTuple):
@@ -19,7 +19,6 @@ class HostEvent(NamedTuple):
     end_ns: int
     shapes: str
     flops: int
-    allocated_bytes: int
 
 
 def kineto_profile(**settings: Any) -> Any:
@@ -28,7 +27,7 @@ def kineto_profile(**settings: Any) -> Any:
 
 
 def host_events(profile: Any) -> list[HostEvent]:
-    """In order of start, outer ones first. `profile.events()` takes 30 times as long."""
+    """Operators in order of start, outer ones first. `profile.events()` takes 30 times as long."""
     with private_api(f"PyTorch {torch.__version__}"):
         events = [
             HostEvent(
@@ -38,10 +37,19 @@ def host_events(profile: Any) -> list[HostEvent]:
                 event.end_ns(),
                 shapes_text(filter(None, event.shapes())),
                 event.flops(),
-                event.nbytes(),
             )
             for event in profile.kineto_results.events()
-            # A `record_function` is recorded at every level, so Kineto's would be a second copy.
-            if not event.is_user_annotation() and not _NOT_AN_OPERATOR.match(event.name())
+            if _is_operator(event)
         ]
     return sorted(events, key=lambda event: (event.start_ns, -event.end_ns))
+
+
+def _is_operator(event: Any) -> bool:
+    return (
+        event.device_type() == torch.autograd.DeviceType.CPU
+        # CUPTI's own overheads are on no thread.
+        and event.device_resource_id() != 0
+        # A `record_function` is recorded at every level, so Kineto's would be a second copy.
+        and not event.is_user_annotation()
+        and not _NOT_AN_OPERATOR.match(event.name())
+    )

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -16,11 +17,16 @@ from spanbench.agents.base import LevelUnavailableError, Predict, private_api
 from spanbench.agents.kineto_events import HostEvent, host_events, kineto_profile
 from spanbench.agents.pytorch_costs import BatchShape, OperatorCosts
 from spanbench.datasets.base import Array
+from spanbench.errors import InputError
+from spanbench.tracer.gpu.records import GpuCapture, GpuRecord
+from spanbench.tracer.kineto_trace import read_kineto_trace
 from spanbench.tracer.operators import Capture, Operator
 from spanbench.tracer.recorder import Recorder, wall_clock_offset_ns
 from spanbench.tracer.recording import Attributes
 
 _CLOCK_MARK = "spanbench.clock"
+
+_ClockMap = Callable[[list[int]], list[int]]
 
 
 class _Call(NamedTuple):
@@ -43,17 +49,26 @@ class KinetoProfiler:
         self._profile: Any = None
         self._calls: dict[int, list[_Call]] = {}
         self._costs = OperatorCosts(predict)
+        self._device_kind: str | None = None
+        self._export_path = Path()
+
+    def include_device(self, device: str, scratch: Path) -> None:
+        """On a GPU, Kineto holds CUPTI even when it is asked for the host's events alone."""
+        self._device_kind, self._export_path = device.partition(":")[0], scratch / "kineto.json"
 
     @contextmanager
     def capture(self) -> Iterator[Predict]:
         self._calls = {}
-        self._profile = kineto_profile(experimental_config=self._config)
+        self._profile = kineto_profile(
+            experimental_config=self._config, use_device=self._device_kind
+        )
         with self._profile:
             yield self._marked_predict
 
     def results(self) -> Capture:
         events = host_events(self._profile)
         to_our_clock = self._clock_map(events)
+        gpu, untimed = self._device_events(to_our_clock) if self._device_kind else (None, 0)
         events = [event for event in events if event.name != _CLOCK_MARK]
         starts_ns = to_our_clock([event.start_ns for event in events])
         ends_ns = to_our_clock([event.end_ns for event in events])
@@ -72,7 +87,23 @@ class KinetoProfiler:
             operators.append(
                 Operator(event.name, event.thread, start_ns, end_ns, 0, (), attributes)
             )
-        return Capture(operators)
+        return Capture(operators, untimed, gpu)
+
+    def _device_events(self, to_our_clock: _ClockMap) -> tuple[GpuCapture, int]:
+        """Through a file, since only there does Kineto give grids, registers and bytes."""
+        self._profile.export_chrome_trace(str(self._export_path))
+        try:
+            trace = read_kineto_trace(self._export_path)
+        except InputError as error:
+            raise LevelUnavailableError(f"PyTorch's own trace cannot be read: {error}") from None
+        finally:
+            self._export_path.unlink(missing_ok=True)
+        starts_ns = [record.start_ns for record in trace.gpu]
+        shifts_ns = [
+            ours - its for ours, its in zip(to_our_clock(starts_ns), starts_ns, strict=True)
+        ]
+        records = list(map(GpuRecord.shifted, trace.gpu, shifts_ns))
+        return GpuCapture("kineto", records, shifts_ns[0] if shifts_ns else None), trace.untimed
 
     def _marked_predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
         call = _Call(tuple(array.shape for array in inputs), [])
@@ -87,7 +118,7 @@ class KinetoProfiler:
             call.marks_ns.append(perf_counter_ns())
         return outputs
 
-    def _clock_map(self, events: Sequence[HostEvent]) -> Callable[[list[int]], list[int]]:
+    def _clock_map(self, events: Sequence[HostEvent]) -> _ClockMap:
         """Kineto's clock drifts from ours by tens of µs, more than a small layer lasts.
 
         Each mark holds one reading of our clock, which pins the two together around every call.

@@ -6,7 +6,7 @@ every node of one call reported, through `RunMetadata`.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
@@ -23,12 +23,16 @@ from spanbench.models.tensorflow_graph import FrozenGraph, frozen_graph, input_s
 from spanbench.models.tensorflow_import import tf
 from spanbench.tracer.regions import hooks
 
+if TYPE_CHECKING:
+    from spanbench.agents.gradients import GradientJob
+    from spanbench.store.gradients import Gradients
+
 _HEAVY_OPERATORS = ("Conv", "MatMul", "Pool", "Norm", "Einsum", "PartitionedCall")
 
 
 class TensorFlowAgent:
     def __init__(self, request: ModelRequest) -> None:
-        model = request.model
+        model, self._request = request.model, request
         kind, number = choose_device(request.device, f"TensorFlow {tf.__version__}", _device_count)
         require_cuda_for_tf32(request.dtype, kind)
         self.device = device_name(kind, number)
@@ -76,6 +80,18 @@ class TensorFlowAgent:
         tracing = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
         options = CallableOptions(feed=self._feeds, fetch=self._fetches, run_options=tracing)
         return RunMetadataProfiler(self._session._make_callable_from_options(options), self._layers)
+
+    def time_gradients(self, inputs: Sequence[Array], job: "GradientJob") -> "Gradients":
+        from spanbench.agents.tensorflow_gradients import time_gradients
+
+        if self.compiles_per_shape:
+            raise InputError("--backward: XLA hides the layers; drop --option xla")
+        if self.device != "cpu":
+            raise InputError(
+                "--backward: TensorFlow reports operator times only on the CPU; use --device cpu"
+            )
+        config = _config(self._request.threads, "cpu")
+        return time_gradients(self._request.model, config, inputs, job)
 
     def operators_by_device(self, inputs: Sequence[Array]) -> dict[str, list[str]]:
         """The type of each node in the optimised graph, by the device that runs it."""

@@ -1,5 +1,28 @@
 """`spanbench import`."""
 
+from pathlib import Path
+from typing import Annotated
 
-def import_trace() -> None:
-    raise NotImplementedError
+import typer
+
+from spanbench.cli import options as opt
+
+
+def import_trace(
+    trace: Annotated[
+        Path, typer.Argument(metavar="TRACE", help="From torch.profiler: .json or .json.gz.")
+    ],
+    out: opt.Out = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Turn a PyTorch profiler trace into a run folder, for `show`, `report` and `export`."""
+    from spanbench.report.console import make_console
+    from spanbench.report.summary import print_summary
+    from spanbench.store.run_folder import result_json
+    from spanbench.workflows import import_trace as workflow
+
+    run = workflow.import_trace(trace.expanduser(), out and out.expanduser())
+    if as_json:
+        print(result_json(run), end="")
+    else:
+        print_summary(make_console(), run)

@@ -20,6 +20,8 @@ from spanbench.harness.board import Board, create_board
 from spanbench.harness.child import DUMP_STACKS_SIGNAL
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.wire import decode, encode
+from spanbench.tracer.hardware.cpu_counters import CounterUnavailableError
+from spanbench.tracer.hardware.gpu_gauges import ENERGY, GpuGauge
 
 POLL_S = 0.5
 _STACK_DUMP_S = 1.0
@@ -56,12 +58,14 @@ class Supervisor:
     """The latest child's resident bytes, by Unix time in ns."""
     gpu_uuid: str | None = None
     """A GPU whose energy counter to read, as often as the memory."""
+    energy: list[tuple[int, float]] = field(default_factory=list)
+    """That counter's joules while the latest child ran, by Unix time in ns."""
 
     def run(self, name: str, task: Callable[[_Job, Link], _Outcome], job: _Job) -> _Outcome:
         """`task(job, link)` in a child whose output goes to `logs/NAME.log`."""
         job_path, log_path = self.scratch / f"{name}.json", self.logs / f"{name}.log"
         job_path.write_text(encode(job), encoding="utf-8")
-        self.memory = []
+        self.memory, self.energy = [], []
         with ExitStack() as stack:
             events, events_for_child = os.pipe()
             lifeline_for_child, lifeline = os.pipe()
@@ -113,6 +117,10 @@ class _Watch:
         self._phase = Phase("starting")
         self._phase_start_ns = self._last_progress_ns = perf_counter_ns()
         self._counts = (0, 0)
+        self._energy_counter = None
+        if supervisor.gpu_uuid:
+            with suppress(CounterUnavailableError):
+                self._energy_counter = GpuGauge(ENERGY, supervisor.gpu_uuid)
 
     def until_done(self) -> Any:
         with selectors.DefaultSelector() as selector:
@@ -130,6 +138,7 @@ class _Watch:
                 self._show_progress()
                 self._check_for_hang()
                 self._sample_memory()
+                self._sample_energy()
 
     def _read_events(self) -> list[dict[str, Any]]:
         *lines, self._unread = (self._unread + os.read(self._events, 65536)).split(b"\n")
@@ -174,6 +183,10 @@ class _Watch:
         with suppress(psutil.Error):
             if resident_bytes := psutil.Process(self._process.pid).memory_info().rss:
                 self._supervisor.memory.append((time_ns(), resident_bytes))
+
+    def _sample_energy(self) -> None:
+        if self._energy_counter and (joules := self._energy_counter.read()) is not None:
+            self._supervisor.energy.append((time_ns(), joules))
 
     def _hung(self, cause: str, flag: str) -> NoReturn:
         self._process.send_signal(DUMP_STACKS_SIGNAL)

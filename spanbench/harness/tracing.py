@@ -1,9 +1,9 @@
-"""Putting the recorder, and a framework's profiler, around a pass's stages."""
+"""Putting the recorder, and the profilers, around a pass's stages."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from time import time_ns
@@ -13,9 +13,7 @@ import numpy as np
 from spanbench.agents.base import (
     Agent,
     LevelUnavailableError,
-    OperatorProfiler,
     TracesLayers,
-    TracesOperators,
     TracesRegions,
 )
 from spanbench.conf.choices import TraceLevel
@@ -23,13 +21,14 @@ from spanbench.harness.batching import padding
 from spanbench.harness.executor import Pipeline
 from spanbench.harness.link import Link
 from spanbench.harness.pool import Sample
-from spanbench.tracer.operators import MAX_OPERATORS, Capture
+from spanbench.harness.profilers import Profilers
+from spanbench.tracer.gpu.driver import gpu_uuid
+from spanbench.tracer.hardware.meter import HardwareMeter
+from spanbench.tracer.operators import Capture
 from spanbench.tracer.overhead import Ratio, measure_overhead
 from spanbench.tracer.recorder import Recorder
 from spanbench.tracer.recording import Site
 from spanbench.tracer.regions import recording_blocks
-
-_WITHOUT_A_SOURCE = (TraceLevel.SYSTEM, TraceLevel.HARDWARE)
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Traced:
     max_batches: int | None
     """How many the profiler can hold, if there is one."""
     server_qps: float | None = None
+    unavailable_counters: dict[str, str] = field(default_factory=dict)
 
 
 class Tracing:
@@ -57,11 +57,11 @@ class Tracing:
     def __init__(self, job: TraceJob | None) -> None:
         self._job = job
         self._level = job.level if job else TraceLevel.NONE
-        self._recorder = Recorder()
-        self._profiler: OperatorProfiler | None = None
+        self._meter = HardwareMeter() if self._level.includes(TraceLevel.HARDWARE) else None
+        self._recorder = Recorder(meter=self._meter)
+        self._profilers: Profilers | None = None
         self._clock_start_ns = 0
         self._unavailable: dict[str, str] = {}
-        self._give_up("this version of spanbench does not record it", *_WITHOUT_A_SOURCE)
 
     def loading(self, name: str) -> AbstractContextManager[None]:
         site = Site(name, "load", "application")
@@ -91,7 +91,7 @@ class Tracing:
 
         @contextmanager
         def traced() -> Iterator[Callable[[], object]]:
-            with link.model_call(), self.instrumented(agent, pipeline) as instrumented:
+            with self.instrumented(agent, pipeline) as instrumented, link.model_call():
                 yield one_batch(instrumented)
             self._recorder.discard_warm_up()
 
@@ -100,29 +100,50 @@ class Tracing:
             with link.model_call():
                 yield one_batch(pipeline)
 
-        self._open_profiler(agent, Path(job.recording_path).parent)
+        def traced_call() -> None:
+            with traced() as call:
+                call()
+
+        profilers = self.open(job, agent)
+        profilers.guard = link.model_call
         # Untraced first, so that the probe does not see a compilation or a late import.
         with untraced() as call:
             call()
-        max_batches = self._probe_profiler(job, agent, traced)
+        max_batches = profilers.probe(traced_call, job.scored_batches)
+        if profilers:
+            # The probe emptied the profiler, and some take long to start again.
+            traced_call()
         overhead = measure_overhead(traced, untraced)
-        # Reading a profiler is what empties it.
-        self._profiled()
+        profilers.results()
+        return replace(self.traced(), overhead=overhead, max_batches=max_batches)
+
+    def open(self, job: TraceJob, agent: Agent) -> Profilers:
+        """Get the sources ready, without calling the model."""
+        if self._meter:
+            self._meter.watch_gpu(gpu_uuid(agent.device))
+            if not self._meter.reads_anything:
+                reasons = dict.fromkeys(self._meter.unavailable.values())
+                self._give_up("; ".join(reasons), [TraceLevel.HARDWARE])
+        scratch = Path(job.recording_path).parent
+        self._profilers = Profilers(self._level, agent, scratch, self._give_up)
+        return self._profilers
+
+    def traced(self) -> Traced:
+        """What is known so far of the levels and counters that cannot be had."""
         unavailable = {
             level.value: self._unavailable[level]
             for level in TraceLevel
             if level in self._unavailable
         }
-        return Traced(overhead, unavailable, max_batches)
+        counters = self._meter.unavailable if self._meter else {}
+        return Traced(None, unavailable, None, unavailable_counters=counters)
 
     @contextmanager
     def instrumented(self, agent: Agent, pipeline: Pipeline) -> Iterator[Pipeline]:
         recorder, predict = self._recorder, pipeline.predict
         with ExitStack() as instruments:
-            if self._profiler:
-                predict = padding(
-                    instruments.enter_context(self._profiler.capture()), pipeline.serving
-                )
+            if self._profilers and (own := instruments.enter_context(self._profilers.capture())):
+                predict = padding(own, pipeline.serving)
             instruments.enter_context(recorder.garbage_collections())
             if self._level.includes(TraceLevel.MODEL):
                 predict = recorder.wrap(predict, Site("predict", "predict", "model"))
@@ -131,7 +152,7 @@ class Tracing:
                 try:
                     instruments.enter_context(agent.trace_layers(recorder))
                 except LevelUnavailableError as reason:
-                    self._give_up(str(reason), TraceLevel.FRAMEWORK)
+                    self._give_up(str(reason), [TraceLevel.FRAMEWORK])
             respond = recorder.wrap(
                 pipeline.respond, Site("postprocess", "postprocess", "application")
             )
@@ -144,14 +165,19 @@ class Tracing:
         self._clock_start_ns = time_ns()
 
     def save(self) -> None:
-        if self._job:
-            capture = self._profiled()
-            timed = [
-                op for op in capture.operators if (op.call_ns or op.start_ns) > self._clock_start_ns
-            ]
-            self._recorder.finish(Capture(timed, capture.dropped)).save(
-                Path(self._job.recording_path)
-            )
+        if self._job is None or self._profilers is None:
+            return
+        capture, start_ns = self._profilers.results(), self._clock_start_ns
+        timed = [op for op in capture.operators if (op.call_ns or op.start_ns) > start_ns]
+        # Stopping a profiler makes calls of its own.
+        gpu = capture.gpu and capture.gpu.during(start_ns, self._recorder.last_batch_end_ns())
+        recording = self._recorder.finish(Capture(timed, capture.dropped, gpu))
+        replace(recording, gpu_origin=self._profilers.describe_gpu(capture)).save(
+            Path(self._job.recording_path)
+        )
+        self._profilers.close()
+        if self._meter:
+            self._meter.close()
 
     @contextmanager
     def _users_regions(self, agent: Agent) -> Iterator[None]:
@@ -167,54 +193,5 @@ class Tracing:
         with recording_blocks(self._recorder), own:
             yield
 
-    def _profilers_levels(self, agent: Agent) -> list[TraceLevel]:
-        """A graph has no layer events, so its layers come from its operators too."""
-        levels = [TraceLevel.LIBRARY]
-        if not isinstance(agent, TracesLayers):
-            levels.append(TraceLevel.FRAMEWORK)
-        return [level for level in levels if self._level.includes(level)]
-
-    def _open_profiler(self, agent: Agent, scratch: Path) -> None:
-        try:
-            if self._profilers_levels(agent):
-                if not isinstance(agent, TracesOperators):
-                    raise LevelUnavailableError("this backend has no profiler")
-                self._profiler = agent.operator_profiler(scratch)
-        except LevelUnavailableError as reason:
-            self._give_up(str(reason), *self._profilers_levels(agent))
-
-    def _probe_profiler(
-        self,
-        job: TraceJob,
-        agent: Agent,
-        traced: Callable[[], AbstractContextManager[Callable[[], object]]],
-    ) -> int | None:
-        """One call shows whether the profiler works here, and how many calls it can hold."""
-        if self._profiler is None:
-            return None
-        try:
-            with traced() as call:
-                call()
-            if not (operators := self._profiler.results().operators):
-                raise LevelUnavailableError("the framework's profiler reported no operators")
-            max_batches = max(1, MAX_OPERATORS // len(operators))
-            if (job.scored_batches or 0) > max_batches:
-                raise LevelUnavailableError(
-                    f"the profiler holds {max_batches:,} batches, and the scored pass has about "
-                    f"{job.scored_batches:,}; drop --trace-scored or shorten --duration"
-                )
-        except LevelUnavailableError as reason:
-            self._profiler = None
-            self._give_up(str(reason), *self._profilers_levels(agent))
-            return None
-        if not isinstance(agent, TracesLayers) and not any(op.scopes for op in operators):
-            self._give_up("the graph's operators do not name their layers", TraceLevel.FRAMEWORK)
-        with traced() as call:
-            call()
-        return max_batches
-
-    def _profiled(self) -> Capture:
-        return self._profiler.results() if self._profiler else Capture([])
-
-    def _give_up(self, reason: str, *levels: TraceLevel) -> None:
+    def _give_up(self, reason: str, levels: list[TraceLevel]) -> None:
         self._unavailable |= {level: reason for level in levels if self._level.includes(level)}

@@ -6,9 +6,9 @@ import os
 import re
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from spanbench.conf.validation import first_problem
 from spanbench.errors import InputError
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 DEFAULT_PARENT = Path("runs")
+
+_Stored = TypeVar("_Stored", bound=BaseModel)
 
 
 class Run(Result):
@@ -85,7 +87,7 @@ def write_result(folder: Path, result: Result) -> None:
         os.fsync(file.fileno())
 
 
-def result_json(result: Result) -> str:
+def result_json(result: BaseModel) -> str:
     # Through `json`, which escapes the file names that are not valid UTF-8.
     return json.dumps(result.model_dump(), indent=2) + "\n"
 
@@ -103,17 +105,29 @@ def load(folder: str | os.PathLike[str]) -> Run:
     """Open a run folder."""
     path = Path(folder) / layout.RESULT
     try:
-        fields = json.loads(path.read_bytes())
+        return read_versioned(path, Run, FORMAT_VERSION, folder=Path(folder).absolute())
     except OSError as error:
+        if (Path(folder) / layout.COMPARISON).is_file():
+            runs = sorted(str(each.parent) for each in Path(folder).glob(f"*/{layout.RESULT}"))
+            raise InputError(
+                f"{folder} is a comparison: see it with `spanbench compare {folder}`, "
+                f"or open one of its runs: {', '.join(runs)}"
+            ) from None
         raise InputError(f"{folder} is not a run folder: {path}: {error.strerror}") from None
-    except ValueError as error:
+
+
+def read_versioned(path: Path, schema: type[_Stored], newest: int, **extra: object) -> _Stored:
+    """A JSON file of ours, with `extra` fields added. One that cannot be read raises `OSError`."""
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path} is not spanbench's: it has no format_version")
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise InputError(f"{path} has format version {version}; upgrade spanbench to read it")
     try:
-        return Run.model_validate(fields | {"folder": Path(folder).absolute()})
+        return schema.model_validate(fields | extra)
     except ValidationError as error:
         raise InputError(f"{path} is damaged: {': '.join(first_problem(error, []))}") from None

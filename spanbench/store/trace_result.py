@@ -26,7 +26,7 @@ class GpuLimits(BaseModel):
 
 class GpuTrace(BaseModel):
     source: str
-    """cupti, kineto or import."""
+    """cupti, kineto, xla or import."""
     kernels: int
     unlaunched: int
     """Kernels, copies and memsets whose launch was not recorded, and which so have no parent."""

@@ -5,11 +5,12 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from spanbench.tracer.gpu.records import GpuCapture
 from spanbench.tracer.recording import BLOCK_PREFIX, Attributes
 from spanbench.tracer.regions import block_named_by
 
 MAX_OPERATORS = 300_000
-"""For one capture. Well below ONNX Runtime's cap of a million events, the lowest of them."""
+"""For one capture, with its GPU events. Well below the lowest cap, ONNX Runtime's million."""
 
 _NOT_A_LAYER = re.compile(
     r".*[^\w.\-].*|(Stateful)?PartitionedCall(_\d+)?|Func|ConstantFolding|ArithmeticOptimizer|"
@@ -38,6 +39,10 @@ class Operator(NamedTuple):
 class Capture:
     operators: list[Operator]
     dropped: int = 0
+    gpu: GpuCapture | None = None
+
+    def event_count(self) -> int:
+        return len(self.operators) + (len(self.gpu.records) if self.gpu else 0)
 
 
 def scopes_of(names: Iterable[str], layers: Container[str] | None = None) -> tuple[str, ...]:

@@ -11,8 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from spanbench.tracer.gpu.records import GpuRecord
+from spanbench.tracer.hardware.meter import HardwareMeter, Readings
 from spanbench.tracer.operators import Capture
-from spanbench.tracer.recording import EVENT_WIDTH, Attributes, Recording, Site
+from spanbench.tracer.recording import EVENT_WIDTH, GPU_WIDTH, Attributes, Recording, Site
 
 MAX_SPANS = 2_000_000
 """About 200 MB while recording. Later batches are dropped whole, and counted."""
@@ -36,6 +38,8 @@ class _ThreadBuffer:
     events: list[int] = field(default_factory=list)
     batches: list[int] = field(default_factory=list)
     queries: list[int] = field(default_factory=list)
+    readings: list[Readings] = field(default_factory=list)
+    batch_end_ns: int = 0
     dropped: int = 0
 
 
@@ -47,8 +51,8 @@ class _PerThread(threading.local):
 
 
 class Recorder:
-    def __init__(self, max_spans: int = MAX_SPANS) -> None:
-        self._max_spans = max_spans
+    def __init__(self, max_spans: int = MAX_SPANS, meter: HardwareMeter | None = None) -> None:
+        self._max_spans, self._meter = max_spans, meter
         self._sites: dict[Site, int] = {}
         self._numbering = threading.RLock()
         self._buffers: list[_ThreadBuffer] = []
@@ -72,11 +76,12 @@ class Recorder:
 
     def wrap_batches(self, run: RunBatch) -> RunBatch:
         """`run`, recording each batch with the times at which its queries were issued."""
-        number = self.number(Site("batch", "batch", "application"))
+        number, meter = self.number(Site("batch", "batch", "application")), self._meter
 
         def recorded(ids: list[int], indices: list[int], issued_ns: Sequence[int]) -> None:
             buffer = self.local.buffer
             mark = len(buffer.events)
+            counts = meter.start() if meter else []
             start_ns = perf_counter_ns()
             run(ids, indices, issued_ns)
             buffer.events.extend((number, start_ns, perf_counter_ns()))
@@ -84,6 +89,9 @@ class Recorder:
                 buffer.dropped += (len(buffer.events) - mark) // EVENT_WIDTH + len(issued_ns)
                 del buffer.events[mark:]
                 return
+            buffer.batch_end_ns = buffer.events[-1]
+            if meter:
+                buffer.readings.append(meter.stop(counts))
             buffer.batches.extend((len(ids), len(issued_ns)))
             for query_issued_ns, index in zip(issued_ns, indices, strict=False):
                 buffer.queries.extend((query_issued_ns, index))
@@ -132,7 +140,13 @@ class Recorder:
             buffer.events.clear()
             buffer.batches.clear()
             buffer.queries.clear()
+            buffer.readings.clear()
             buffer.dropped = 0
+
+    def last_batch_end_ns(self) -> int:
+        """In Unix time. On a thread that runs no batches, its last span stands in."""
+        ends_ns = [b.batch_end_ns or b.events[-1] for b in self._buffers if b.events]
+        return max(ends_ns, default=0) + wall_clock_offset_ns()
 
     def finish(self, capture: Capture | None = None) -> Recording:
         capture, offset_ns = capture or Capture([]), wall_clock_offset_ns()
@@ -147,6 +161,7 @@ class Recorder:
         events = np.concatenate(tables)
         queries = np.concatenate([_table(buffer.queries, 2) for buffer in self._buffers])
         batches = np.concatenate([_table(buffer.batches, 2) for buffer in self._buffers])
+        gpu = self._gpu_table(capture.gpu.records if capture.gpu else [])
         return Recording(
             sites=tuple(self._sites),
             site=events[:, 0],
@@ -159,7 +174,16 @@ class Recorder:
             query_issued_ns=queries[:, 0] + offset_ns,
             query_sample_index=queries[:, 1],
             dropped=capture.dropped + sum(buffer.dropped for buffer in self._buffers),
+            gpu=gpu,
+            batch_readings=[each for buffer in self._buffers for each in buffer.readings],
         )
+
+    def _gpu_table(self, records: Sequence[GpuRecord]) -> np.typing.NDArray[np.int64]:
+        numbers: list[int] = []
+        for record in records:
+            site = self.number(Site(record.name, record.kind, "system", None, record.attributes))
+            numbers += (site, record.start_ns, record.end_ns, record.thread, record.correlation)
+        return _table(numbers, GPU_WIDTH)
 
     def number(self, site: Site) -> int:
         # Workers can meet new blocks at the same moment.

@@ -1,17 +1,22 @@
 """What a traced pass hands to the parent: flat events, with no tree and no ids."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 EVENT_WIDTH = 3
 """Site, start and end."""
+GPU_WIDTH = 5
+"""Site, start, end, thread or stream, and correlation id."""
 
 BLOCK_PREFIX = "block:"
 """Marks a block among an operator's scopes."""
+
+_AS_JSON = ("dropped", "gpu_origin", "batch_readings")
 
 Column = NDArray[np.int64]
 Attributes = tuple[tuple[str, str | int | float], ...]
@@ -48,10 +53,17 @@ class Recording:
     query_issued_ns: Column
     query_sample_index: Column
     dropped: int
+    gpu: Column = field(default_factory=lambda: np.empty((0, GPU_WIDTH), dtype=np.int64))
+    """Calls of the runtime, and the device's work: a row each."""
+    gpu_origin: dict[str, Any] = field(default_factory=dict)
+    """The fields of `GpuTrace` that only the recording process knows."""
+    batch_readings: list[dict[str, float]] = field(default_factory=list)
+    """Each batch's hardware counters, if any were read."""
 
     def save(self, path: Path) -> None:
         arrays = {part.name: getattr(self, part.name) for part in fields(self)}
         arrays["sites"] = json.dumps([list(vars(site).values()) for site in self.sites])
+        arrays |= {name: json.dumps(arrays[name]) for name in _AS_JSON}
         np.savez(path, **arrays)
 
     @classmethod
@@ -62,4 +74,5 @@ class Recording:
             Site(name, kind, level, layer, tuple(map(tuple, attributes)), tuple(scopes))
             for name, kind, level, layer, attributes, scopes in json.loads(str(arrays.pop("sites")))
         )
-        return cls(sites=sites, dropped=int(arrays.pop("dropped")), **arrays)
+        arrays |= {name: json.loads(str(arrays[name])) for name in _AS_JSON}
+        return cls(sites=sites, **arrays)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from spanbench.tracer.gpu.attribution import attribute_gpu_work
 from spanbench.tracer.graph_spans import place_spans
 from spanbench.tracer.recording import Column, Recording, Site
 from spanbench.tracer.tree import NO_PARENT, roots
@@ -46,7 +47,7 @@ def build_spans(
     recording: Recording, *, queued: bool, one_sample_queries: bool, keep_operators: bool = True
 ) -> SpanTable:
     """`queued`: queries can wait for their batch. `one_sample_queries`: none spans two batches."""
-    recording, recorded_parent = place_spans(recording, keep_operators)
+    recording, recorded_parent = attribute_gpu_work(*place_spans(recording, keep_operators))
     sites = (*recording.sites, _QUERY, _QUEUE)
     is_batch = np.array([site.kind == "batch" for site in sites])
     batches = np.flatnonzero(is_batch[recording.site])
@@ -131,10 +132,12 @@ def build_spans(
 
 
 def _batch_attributes(recording: Recording) -> list[str]:
+    sizes = recording.batch_size.tolist()
+    readings = recording.batch_readings or [{}] * len(sizes)
     return [
-        f'{{"batch.size": {size}, "batch.queries": {queries}}}'
-        for size, queries in zip(
-            recording.batch_size.tolist(), recording.batch_query_count.tolist(), strict=True
+        json.dumps({"batch.size": size, "batch.queries": queries} | counters)
+        for size, queries, counters in zip(
+            sizes, recording.batch_query_count.tolist(), readings, strict=True
         )
     ]
 

@@ -68,6 +68,7 @@ def _resource(run: Run) -> Resource:
         **{
             f"spanbench.{key}": run.config[key].value
             for key in ("backend", "device", "dtype", "scenario")
+            if key in run.config
         },
         "spanbench.run": run.folder.name,
         "spanbench.pass": "scored" if run.trace and run.trace.scored else "traced",

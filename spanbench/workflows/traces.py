@@ -2,16 +2,19 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from spanbench.analysis.hardware import summarise_hardware
 from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.harness.supervisor import Supervisor
 from spanbench.harness.tracing import Traced, TraceJob
 from spanbench.store import layout
 from spanbench.store.run_folder import write_table
-from spanbench.store.trace_result import Overhead, Trace
+from spanbench.store.trace_result import GpuTrace, Overhead, Trace
 from spanbench.tracer.recording import Recording
 from spanbench.tracer.spans import build_spans
 
@@ -35,7 +38,21 @@ def store_trace(folder: Path, job: TraceJob, traced: Traced, scenario: Scenario)
         unavailable=traced.unavailable,
         scored=job.scored_batches is not None,
         server_qps=traced.server_qps,
+        gpu=describe_gpu(spans.table, recording.gpu_origin),
+        hardware=(
+            summarise_hardware(folder, recording.batch_readings, traced.unavailable_counters)
+            if job.level.includes(TraceLevel.HARDWARE)
+            else None
+        ),
     )
+
+
+def describe_gpu(spans: pa.Table, origin: dict[str, Any]) -> GpuTrace | None:
+    if not origin:
+        return None
+    work = spans.filter(pc.is_in(spans["kind"], pa.array(["kernel", "memcpy", "memset"])))
+    kernels = work.filter(pc.equal(work["kind"], "kernel")).num_rows
+    return GpuTrace(kernels=kernels, unlaunched=work["parent_id"].null_count, **origin)
 
 
 def store_readings(folder: Path, supervisor: Supervisor) -> None:
@@ -44,3 +61,6 @@ def store_readings(folder: Path, supervisor: Supervisor) -> None:
     write_table(
         folder / layout.MEMORY, pa.table({"time_ns": memory[:, 0], "resident_bytes": memory[:, 1]})
     )
+    if supervisor.energy:
+        time_ns, energy_j = zip(*supervisor.energy, strict=True)
+        write_table(folder / layout.ENERGY, pa.table({"time_ns": time_ns, "energy_j": energy_j}))

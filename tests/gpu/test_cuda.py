@@ -1,6 +1,5 @@
 """Needs a CUDA device and no network."""
 
-import importlib.util
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from safetensors.numpy import save_file
 
 import spanbench
 from tests import model_files
+from tests.gpu.support import need_cuda_on
 from tests.support import (
     BACKENDS,
     SCENARIOS,
@@ -38,13 +38,6 @@ def cpu_answers(tmp_path_factory):
     out = tmp_path_factory.mktemp("cpu")
     spanbench.run("digits-mlp", backend="numpy", mode="accuracy", out=out)
     return {index: answer[0] for index, answer in responses(out)}
-
-
-def need_cuda_on(backend):
-    if not importlib.util.find_spec({"pytorch": "torch"}.get(backend, backend)):
-        pytest.skip(f"{backend} is not installed")
-    if backend == "onnxruntime" and importlib.import_module(backend).get_device() == "CPU":
-        pytest.skip("ONNX Runtime is its CPU build")
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

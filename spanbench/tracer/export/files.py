@@ -55,7 +55,8 @@ def _chrome_events(table: pa.Table, origin_ns: int, title: str) -> Iterator[dict
     track_count = 0
     for part in table.to_batches(max_chunksize=4096):
         for row in part.to_pylist():
-            name = "queries" if row["kind"] in _WAITING_KINDS else f"thread {row['thread']}"
+            attributes = json.loads(row["attributes"])
+            name = _track_name(row, attributes)
             candidates = tracks.setdefault(name, [])
             track = next((each for each in candidates if _fits(each[1], row)), None)
             if track is None:
@@ -78,9 +79,14 @@ def _chrome_events(table: pa.Table, origin_ns: int, title: str) -> Iterator[dict
                 "cat": row["kind"],
                 "ts": (row["start_ns"] - origin_ns) / 1000,
                 "dur": (row["end_ns"] - row["start_ns"]) / 1000,
-                "args": json.loads(row["attributes"])
-                | {key: row[key] for key in ("layer", "trace_id", "span_id")},
+                "args": attributes | {key: row[key] for key in ("layer", "trace_id", "span_id")},
             }
+
+
+def _track_name(row: dict[str, Any], attributes: dict[str, Any]) -> str:
+    if "gpu.stream" in attributes:
+        return f"GPU {attributes['gpu.device']} stream {attributes['gpu.stream']}"
+    return "queries" if row["kind"] in _WAITING_KINDS else f"thread {row['thread']}"
 
 
 def _fits(open_ends_ns: list[int], row: dict[str, Any]) -> bool:

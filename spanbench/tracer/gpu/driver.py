@@ -5,6 +5,8 @@ Its ordinals are those of `--device cuda:N`: both count the devices of `CUDA_VIS
 
 import ctypes
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 _ATTRIBUTES = {
@@ -28,13 +30,13 @@ def cuda_ordinal(device: str) -> int | None:
 
 def device_count() -> int:
     count = ctypes.c_int()
-    _call("cuDeviceGetCount", ctypes.byref(count))
+    call("cuDeviceGetCount", ctypes.byref(count))
     return count.value
 
 
 def device_name(ordinal: int) -> str:
     name = ctypes.create_string_buffer(256)
-    _call("cuDeviceGetName", name, len(name), _device(ordinal))
+    call("cuDeviceGetName", name, len(name), _device(ordinal))
     return name.value.decode(errors="replace")
 
 
@@ -45,7 +47,7 @@ def gpu_uuid(device: str) -> str | None:
     raw = ctypes.create_string_buffer(16)
     try:
         # Not the `_v2` call, which for a MIG slice gives the slice and not its GPU.
-        _call("cuDeviceGetUuid", raw, _device(ordinal))
+        call("cuDeviceGetUuid", raw, _device(ordinal))
     except CudaDriverError:
         return None
     return f"GPU-{uuid.UUID(bytes=raw.raw)}"
@@ -55,32 +57,38 @@ def gpu_limits(ordinal: int) -> dict[str, int]:
     """The fields of `GpuLimits`."""
     value, limits = ctypes.c_int(), {}
     for name, attribute in _ATTRIBUTES.items():
-        _call("cuDeviceGetAttribute", ctypes.byref(value), attribute, _device(ordinal))
+        call("cuDeviceGetAttribute", ctypes.byref(value), attribute, _device(ordinal))
         limits[name] = value.value
     return limits
 
 
 def synchronize(ordinal: int) -> None:
-    """Wait for all work in the device's primary context, which every framework uses."""
+    with primary_context(ordinal):
+        call("cuCtxSynchronize")
+
+
+@contextmanager
+def primary_context(ordinal: int) -> Iterator[None]:
+    """The context that every framework uses, made current on this thread."""
     context = ctypes.c_void_p()
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(ordinal))
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(ordinal))
     try:
-        _call("cuCtxPushCurrent_v2", context)
+        call("cuCtxPushCurrent_v2", context)
         try:
-            _call("cuCtxSynchronize")
+            yield
         finally:
-            _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+            call("cuCtxPopCurrent_v2", ctypes.byref(context))
     finally:
-        _call("cuDevicePrimaryCtxRelease_v2", _device(ordinal))
+        call("cuDevicePrimaryCtxRelease_v2", _device(ordinal))
 
 
 def _device(ordinal: int) -> int:
     device = ctypes.c_int()
-    _call("cuDeviceGet", ctypes.byref(device), ordinal)
+    call("cuDeviceGet", ctypes.byref(device), ordinal)
     return device.value
 
 
-def _call(function: str, *arguments: object) -> None:
+def call(function: str, *arguments: object) -> None:
     _check(_library(), function, *arguments)
 
 

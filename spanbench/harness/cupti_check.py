@@ -1,0 +1,42 @@
+"""What `doctor` runs in a child on each GPU: a known kernel, through our own CUPTI source."""
+
+from dataclasses import dataclass
+
+from spanbench.harness.link import Link, Phase
+from spanbench.tracer.gpu import driver, known_kernel
+from spanbench.tracer.gpu.cupti_source import CuptiSource, CuptiUnavailableError
+from spanbench.tracer.gpu.records import LAUNCH, kernel_shape
+
+
+@dataclass(frozen=True)
+class CuptiJob:
+    ordinal: int
+
+
+@dataclass(frozen=True)
+class CuptiOutcome:
+    problem: str | None
+
+
+def check_cupti(job: CuptiJob, link: Link) -> CuptiOutcome:
+    link.begin(Phase(f"launching a kernel on cuda:{job.ordinal}"))
+    try:
+        # Held, or the context would be made and destroyed around each call.
+        with link.model_call(), driver.primary_context(job.ordinal):
+            source = CuptiSource(job.ordinal)
+            with source.capture():
+                known_kernel.launch(job.ordinal)
+            gpu = source.results().gpu
+            source.close()
+    except (CuptiUnavailableError, driver.CudaDriverError) as reason:
+        return CuptiOutcome(str(reason))
+    records = gpu.records if gpu else []
+    kernels = [each for each in records if (each.kind, each.name) == ("kernel", known_kernel.NAME)]
+    if len(kernels) != 1:
+        return CuptiOutcome(f"one kernel was launched, and CUPTI reported {len(kernels)}")
+    shape = kernel_shape(known_kernel.GRID, known_kernel.BLOCK, None, None)
+    if not set(shape) <= set(kernels[0].attributes):
+        return CuptiOutcome("the kernel's record has the wrong grid; check cupti-python's version")
+    if not any((r.kind, r.correlation) == (LAUNCH, kernels[0].correlation) for r in records):
+        return CuptiOutcome("the kernel arrived without its launch")
+    return CuptiOutcome(None)

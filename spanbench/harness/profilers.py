@@ -1,0 +1,162 @@
+"""The sources of a trace's deeper levels: a framework's profiler, and CUPTI.
+
+A process can have one CUPTI client. Where the framework's profiler is one, GPU events come from
+it; otherwise from a source of our own.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from spanbench.agents.base import (
+    Agent,
+    LevelUnavailableError,
+    OperatorProfiler,
+    Predict,
+    TracesLayers,
+    TracesOperators,
+)
+from spanbench.conf.choices import TraceLevel
+from spanbench.tracer.gpu import driver
+from spanbench.tracer.gpu.cupti_source import CuptiSource, CuptiUnavailableError
+from spanbench.tracer.gpu.records import LAUNCH
+from spanbench.tracer.operators import MAX_OPERATORS, Capture
+
+GiveUp = Callable[[str, list[TraceLevel]], None]
+Guard = Callable[[], AbstractContextManager[None]]
+
+
+@runtime_checkable
+class RecordsDevice(Protocol):
+    def include_device(self, device: str, scratch: Path) -> None:
+        """From now on, put the device's events in each capture."""
+
+
+class Profilers:
+    def __init__(self, level: TraceLevel, agent: Agent, scratch: Path, give_up: GiveUp) -> None:
+        self._level, self._agent, self._give_up = level, agent, give_up
+        self._framework: OperatorProfiler | None = None
+        self._cupti: CuptiSource | None = None
+        self._wants_gpu = level.includes(TraceLevel.SYSTEM)
+        self.guard: Guard = nullcontext
+        """Around starting and stopping, where CUPTI can deadlock."""
+        self._open_framework(scratch)
+        if self._wants_gpu:
+            self._open_gpu_source(scratch)
+
+    def __bool__(self) -> bool:
+        return bool(self._framework or self._cupti)
+
+    @contextmanager
+    def capture(self) -> Iterator[Predict | None]:
+        """Yields what to call in place of the agent's `predict`, if anything."""
+        with ExitStack() as running:
+            with self.guard():
+                if self._cupti:
+                    running.enter_context(self._cupti.capture())
+                framework = self._framework
+                predict = running.enter_context(framework.capture()) if framework else None
+            yield predict
+            with self.guard():
+                running.close()
+
+    def results(self) -> Capture:
+        """The latest capture's. Reading them is also what empties a profiler."""
+        capture = self._framework.results() if self._framework else Capture([])
+        if self._cupti:
+            on_gpu = self._cupti.results()
+            capture = replace(capture, dropped=capture.dropped + on_gpu.dropped, gpu=on_gpu.gpu)
+        return capture if self._wants_gpu else replace(capture, gpu=None)
+
+    def probe(self, traced_call: Callable[[], None], scored_batches: int | None) -> int | None:
+        """One call shows which sources work here. Returns how many calls they can hold."""
+        while self:
+            try:
+                traced_call()
+                capture = self.results()
+                self._check(capture, scored_batches)
+            except CuptiUnavailableError as reason:
+                self._give_up_gpu(str(reason))
+            except LevelUnavailableError as reason:
+                self._give_up_framework(str(reason))
+            else:
+                return max(1, MAX_OPERATORS // capture.event_count())
+        return None
+
+    def describe_gpu(self, capture: Capture) -> dict[str, Any]:
+        if capture.gpu is None:
+            return {}
+        limits = None
+        if (ordinal := driver.cuda_ordinal(self._agent.device)) is not None:
+            with suppress(driver.CudaDriverError):
+                limits = driver.gpu_limits(ordinal)
+        gpu = capture.gpu
+        return {"source": gpu.source, "clock_offset_ns": gpu.clock_offset_ns, "limits": limits}
+
+    def close(self) -> None:
+        if self._cupti:
+            self._cupti.close()
+            self._cupti = None
+
+    def _framework_levels(self) -> list[TraceLevel]:
+        """A graph has no layer events, so its layers come from its operators too."""
+        levels = [TraceLevel.LIBRARY]
+        if not isinstance(self._agent, TracesLayers):
+            levels.append(TraceLevel.FRAMEWORK)
+        return [level for level in levels if self._level.includes(level)]
+
+    def _open_framework(self, scratch: Path) -> None:
+        try:
+            if self._framework_levels():
+                if not isinstance(self._agent, TracesOperators):
+                    raise LevelUnavailableError("this backend has no profiler")
+                self._framework = self._agent.operator_profiler(scratch)
+        except LevelUnavailableError as reason:
+            self._give_up_framework(str(reason))
+
+    def _open_gpu_source(self, scratch: Path) -> None:
+        device = self._agent.device
+        ordinal = driver.cuda_ordinal(device)
+        if device == "cpu":
+            self._give_up_gpu("the model runs on the CPU, so there are no kernels")
+        elif isinstance(self._framework, RecordsDevice):
+            self._framework.include_device(device, scratch)
+        elif ordinal is None:
+            self._give_up_gpu(f"this backend reports no events of {device}")
+        else:
+            try:
+                self._cupti = CuptiSource(ordinal)
+            except CuptiUnavailableError as reason:
+                self._give_up_gpu(str(reason))
+
+    def _check(self, capture: Capture, scored_batches: int | None) -> None:
+        records = capture.gpu.records if capture.gpu else []
+        if self._wants_gpu and all(record.kind == LAUNCH for record in records):
+            raise CuptiUnavailableError(
+                "no work on the device was reported; another profiler may hold CUPTI"
+            )
+        if self._framework and not capture.operators:
+            raise LevelUnavailableError("the framework's profiler reported no operators")
+        max_batches = max(1, MAX_OPERATORS // capture.event_count())
+        if (scored_batches or 0) > max_batches:
+            too_many = CuptiUnavailableError if self._wants_gpu else LevelUnavailableError
+            raise too_many(
+                f"the profiler holds {max_batches:,} batches, and the scored pass has about "
+                f"{scored_batches:,}; drop --trace-scored or shorten --duration"
+            )
+        is_graph = self._framework and not isinstance(self._agent, TracesLayers)
+        if is_graph and not any(operator.scopes for operator in capture.operators):
+            self._give_up("the graph's operators do not name their layers", [TraceLevel.FRAMEWORK])
+
+    def _give_up_framework(self, reason: str) -> None:
+        if isinstance(self._framework, RecordsDevice) and self._wants_gpu:
+            self._give_up_gpu(reason)
+        self._framework = None
+        self._give_up(reason, self._framework_levels())
+
+    def _give_up_gpu(self, reason: str) -> None:
+        self.close()
+        self._wants_gpu = False
+        self._give_up(reason, [TraceLevel.SYSTEM])

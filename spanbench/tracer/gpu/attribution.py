@@ -1,0 +1,87 @@
+"""Whose GPU work is it: the one routine for every source.
+
+A kernel belongs to its launch, by correlation id, and the launch to the innermost span around it
+on its thread. The kernel's own time says nothing: it mostly runs after its operator has returned.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from spanbench.tracer.gpu.records import LAUNCH
+from spanbench.tracer.recording import GPU_WIDTH, Column, Recording
+from spanbench.tracer.tree import NO_PARENT, nest
+
+
+def attribute_gpu_work(recording: Recording, parent: Column) -> tuple[Recording, Column]:
+    """The recording with its GPU records added as spans at its end, and each span's parent."""
+    if not len(recording.gpu):
+        return recording, parent
+    site, start_ns, end_ns, thread, correlation = recording.gpu.T
+    is_launch = np.array([each.kind == LAUNCH for each in recording.sites])[site]
+    launches, work = np.flatnonzero(is_launch), np.flatnonzero(~is_launch)
+    # A launch and its operator may come from two clocks, so its edges can stick out a little.
+    middle_ns = start_ns[launches] + (end_ns - start_ns)[launches] // 2
+
+    found = np.full(len(site), NO_PARENT)
+    found[launches] = _innermost(recording, parent, thread[launches], middle_ns)
+    elsewhere = found[launches] == NO_PARENT
+    found[launches[elsewhere]] = _only_open_call(recording, middle_ns[elsewhere])
+
+    # A runtime call and the driver call inside it can share an id. The outer one is the launch.
+    outermost_last = launches[np.argsort((end_ns - start_ns)[launches], kind="stable")]
+    launch_of = dict(
+        zip(correlation[outermost_last].tolist(), outermost_last.tolist(), strict=True)
+    )
+    launch_of.pop(0, None)
+    launch = np.array([launch_of.get(each, NO_PARENT) for each in correlation.tolist()])
+    follows = np.concatenate([work, launches[launch[launches] != launches]])
+    follows = follows[launch[follows] != NO_PARENT]
+    found[follows] = len(parent) + launch[follows]
+
+    extended = replace(
+        recording,
+        site=np.concatenate([recording.site, site]),
+        start_ns=np.concatenate([recording.start_ns, start_ns]),
+        end_ns=np.concatenate([recording.end_ns, end_ns]),
+        thread=np.concatenate([recording.thread, thread]),
+        call_ns=np.concatenate([recording.call_ns, np.zeros_like(site)]),
+        gpu=np.empty((0, GPU_WIDTH), dtype=np.int64),
+    )
+    return extended, np.concatenate([parent, found])
+
+
+def _innermost(recording: Recording, parent: Column, thread: Column, moment_ns: Column) -> Column:
+    """The innermost span that holds each moment on its thread."""
+    # Of spans with equal times `nest` takes the later as the outer, so the deepest go first.
+    spans = np.argsort(-_depths(parent), kind="stable")
+    count = len(moment_ns)
+    around = nest(
+        np.concatenate([thread, recording.thread[spans]]),
+        np.concatenate([moment_ns, recording.start_ns[spans]]),
+        np.concatenate([moment_ns, recording.end_ns[spans]]),
+    )[:count]
+    # Equal moments nest in one another.
+    while (among_moments := (around != NO_PARENT) & (around < count)).any():
+        around[among_moments] = around[around[among_moments]]
+    return np.append(spans, NO_PARENT)[np.where(around == NO_PARENT, NO_PARENT, around - count)]
+
+
+def _depths(parent: Column) -> Column:
+    depth, above = np.zeros_like(parent), parent.copy()
+    while (going_on := above != NO_PARENT).any():
+        depth += going_on
+        above[going_on] = parent[above[going_on]]
+    return depth
+
+
+def _only_open_call(recording: Recording, moment_ns: Column) -> Column:
+    """For launches from a framework's own threads: the `predict` then running, if only one was."""
+    is_predict = np.array([site.kind == "predict" for site in recording.sites])[recording.site]
+    calls = np.flatnonzero(is_predict)
+    by_start, by_end = (calls[np.argsort(t[calls])] for t in (recording.start_ns, recording.end_ns))
+    begun = np.searchsorted(recording.start_ns[by_start], moment_ns, side="right")
+    ended = np.searchsorted(recording.end_ns[by_end], moment_ns, side="left")
+    # With one call open, the sum of those begun less the sum of those ended is that call.
+    call = np.append(0, np.cumsum(by_start))[begun] - np.append(0, np.cumsum(by_end))[ended]
+    return np.where(begun - ended == 1, call, NO_PARENT)

@@ -1,0 +1,58 @@
+"""CUPTI's activity records in neutral terms.
+
+They are told apart by `kind`, never by class: the classes are renamed with each release.
+"""
+
+import re
+from functools import cache
+from typing import Any
+
+from spanbench.tracer.gpu.demangle import demangled
+from spanbench.tracer.gpu.records import LAUNCH, GpuRecord, kernel_shape, place, transfer
+
+MEMCPY, MEMSET, DRIVER, RUNTIME, CONCURRENT_KERNEL, PEER_MEMCPY = 1, 2, 4, 5, 10, 22
+KINDS = (CONCURRENT_KERNEL, MEMCPY, PEER_MEMCPY, MEMSET, RUNTIME, DRIVER)
+"""Never KERNEL, which makes kernels run one at a time. Some have only a driver call as launch."""
+
+_DIRECTIONS = dict(
+    enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1)
+)
+# These look something up and queue nothing, and frameworks make several for each launch.
+_LOOK_UP = re.compile(r"cu(da)?(\w*Get|Ctx(Set|Push|Pop)Current|SetDevice$|PeekAtLastError)")
+
+
+def translate(record: Any) -> GpuRecord | None:
+    """None for a record that is not worth a span."""
+    times = (record.start, record.end, record.correlation_id)
+    if record.kind in (RUNTIME, DRIVER):
+        name = _call_name(record.kind, record.cbid)
+        return None if _LOOK_UP.match(name) else GpuRecord(LAUNCH, name, record.thread_id, *times)
+    where = place(record.device_id, record.stream_id, record.graph_id)
+    if record.kind == CONCURRENT_KERNEL:
+        shape = kernel_shape(
+            (record.grid_x, record.grid_y, record.grid_z),
+            (record.block_x, record.block_y, record.block_z),
+            record.registers_per_thread,
+            record.static_shared_memory + record.dynamic_shared_memory,
+        )
+        name = demangled(record.name or "kernel")
+        return GpuRecord("kernel", name, record.stream_id, *times, where + shape)
+    if record.kind == MEMSET:
+        size = transfer("memset", record.bytes)
+        return GpuRecord("memset", "Memset", record.stream_id, *times, where + size)
+    direction = _DIRECTIONS.get(record.copy_kind)
+    size = transfer("memcpy", record.bytes, direction)
+    name = f"Memcpy {direction}" if direction else "Memcpy"
+    return GpuRecord("memcpy", name, record.stream_id, *times, where + size)
+
+
+@cache
+def _call_name(kind: int, number: int) -> str:
+    from cupti import cupti
+
+    names = cupti.runtime_api_trace_cbid if kind == RUNTIME else cupti.driver_api_trace_cbid
+    try:
+        return re.sub(r"_v\d+$", "", names(number).name)
+    except ValueError:
+        # A driver that is newer than the binding.
+        return f"{'runtime' if kind == RUNTIME else 'driver'} call {number}"

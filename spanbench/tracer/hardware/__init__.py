@@ -1,0 +1,1 @@
+"""Counters of the CPU and the GPU, read around each batch."""

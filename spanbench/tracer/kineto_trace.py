@@ -1,0 +1,192 @@
+"""The events of a PyTorch profiler trace in neutral terms."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spanbench.errors import InputError, one_line
+from spanbench.tracer.allocations import Allocation
+from spanbench.tracer.gpu.records import LAUNCH, GpuRecord, kernel_shape, place, transfer
+from spanbench.tracer.kineto_file import KinetoFile, nanoseconds
+from spanbench.tracer.operators import shapes_text
+from spanbench.tracer.recorder import MAX_SPANS
+from spanbench.tracer.recording import Attributes, Site
+
+MODULE_PREFIX = "nn.Module: "
+_CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "runtime")
+# Before PyTorch 1.12 the categories had other names, such as `Kernel` and `Operator`.
+_WORK = {"kernel": "kernel", "gpu_memcpy": "memcpy", "gpu_memset": "memset"}
+_WORK |= {"memcpy": "memcpy", "memset": "memset"}
+_OPERATORS = ("cpu_op", "operator")
+_LATEST_NS = 2**62
+
+
+class HostSpan(NamedTuple):
+    site: Site
+    thread: int
+    start_ns: int
+    end_ns: int
+
+
+@dataclass
+class KinetoTrace:
+    """Times are Unix time."""
+
+    header: dict[str, Any]
+    host: list[HostSpan] = field(default_factory=list)
+    """Operators, blocks and layers. A layer's site has its own name, and no path yet."""
+    gpu: list[GpuRecord] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    device_kind: str = "cuda"
+    untimed: int = 0
+    """Events that never ended."""
+
+
+def read_kineto_trace(path: Path) -> KinetoTrace:
+    file = KinetoFile(path)
+    reader = _Reader(KinetoTrace(file.header))
+    trace = reader.trace
+    for number, event in enumerate(file.events(), start=1):
+        try:
+            reader.add(event)
+        except (AttributeError, KeyError, TypeError, ValueError, ArithmeticError) as error:
+            raise InputError(f"{path} is damaged: event {number:,}: {one_line(error)}") from None
+        if len(trace.host) + len(trace.gpu) + len(trace.allocations) > MAX_SPANS:
+            raise InputError(
+                f"{path} has over {MAX_SPANS:,} events, which is the limit; record fewer steps"
+            )
+    if not trace.host and not trace.gpu:
+        raise file.foreign("it has no operator, module or kernel")
+    base_ns = file.header.get("baseTimeNanoseconds", 0)
+    if type(base_ns) is not int or not 0 <= base_ns + reader.latest_ns < _LATEST_NS:
+        raise InputError(f"{path} is damaged: its times are not Unix times")
+    reader.finish(base_ns)
+    return trace
+
+
+class _Reader:
+    def __init__(self, trace: KinetoTrace) -> None:
+        self.trace = trace
+        self.latest_ns = 0
+        self._shared: dict[Any, Any] = {}
+        self._operators: dict[object, HostSpan] = {}
+        self._callers: dict[int, object] = {}
+        """By position in `trace.gpu`, the id of the operator that Kineto links a call to."""
+
+    def add(self, event: dict[str, Any]) -> None:
+        category, name = str(event.get("cat")).lower(), event.get("name")
+        details = event.get("args") or {}
+        if name == "[memory]":
+            size_bytes, on_host = _integer(details["Bytes"]), not details.get("Device Type")
+            moment = (_thread(event["tid"]), self._time_ns(event["ts"]))
+            self.trace.allocations.append(Allocation(*moment, size_bytes, on_host))
+            return
+        is_gpu = category in _CALLS or category in _WORK
+        site = None if is_gpu else _site(category, str(name), details)
+        if event.get("ph") != "X" or not (site or is_gpu):
+            return
+        start_ns = self._time_ns(event["ts"])
+        end_ns = start_ns + nanoseconds(event["dur"])
+        self.latest_ns = max(self.latest_ns, end_ns)
+        thread = _thread(event["tid"])
+        if end_ns < start_ns:
+            self.trace.untimed += 1
+        elif site:
+            self.trace.host.append(span := HostSpan(self._one(site), thread, start_ns, end_ns))
+            self._operators[details.get("External id")] = span
+        else:
+            kind, attributes = _WORK.get(category, LAUNCH), self._one(_gpu_attributes(event))
+            if kind == LAUNCH:
+                self._callers[len(self.trace.gpu)] = details.get("External id", ())
+            else:
+                thread = _integer(details.get("stream", thread))
+            if category.startswith("xpu"):
+                self.trace.device_kind = "xpu"
+            times = (start_ns, end_ns, _integer(details.get("correlation", 0)))
+            self.trace.gpu.append(GpuRecord(kind, self._one(str(name)), thread, *times, attributes))
+
+    def finish(self, base_ns: int) -> None:
+        trace = self.trace
+        self._mend_threads({span.thread for span in trace.host})
+        trace.gpu = [record.shifted(base_ns) for record in trace.gpu]
+        trace.host = [
+            HostSpan(site, thread, start_ns + base_ns, end_ns + base_ns)
+            for site, thread, start_ns, end_ns in trace.host
+        ]
+        trace.allocations = [a._replace(time_ns=a.time_ns + base_ns) for a in trace.allocations]
+
+    def _mend_threads(self, host_threads: Collection[int]) -> None:
+        """Kineto gives a call the id of a dead thread when a new one has reused its pthread."""
+        for position, caller_id in self._callers.items():
+            call, caller = self.trace.gpu[position], self._operators.get(caller_id)
+            # In older traces the link is to no operator, or by chance to a wrong one.
+            inside = caller and caller.start_ns <= call.start_ns <= call.end_ns <= caller.end_ns
+            if caller and inside and call.thread not in host_threads:
+                self.trace.gpu[position] = call._replace(thread=caller.thread)
+
+    def _time_ns(self, microseconds: Any) -> int:
+        if (time_ns := nanoseconds(microseconds)) < 0:
+            raise ValueError("its time is negative")
+        self.latest_ns = max(self.latest_ns, time_ns)
+        return time_ns
+
+    def _one(self, value: Any) -> Any:
+        """One copy of each name, site and set of attributes, however many events have it."""
+        return self._shared.setdefault(value, value)
+
+
+def _site(category: str, name: str, details: dict[str, Any]) -> Site | None:
+    if category == "user_annotation":
+        return Site(name, "block", "model")
+    if category == "python_function" and name.startswith(MODULE_PREFIX):
+        name = name.removeprefix(MODULE_PREFIX)
+        return Site(name, "layer", "framework", name, (("layer.type", re.sub(r"_\d+$", "", name)),))
+    if category not in _OPERATORS:
+        return None
+    attributes: Attributes = (("op.type", name),)
+    if shapes := shapes_text(_shapes(details.get("Input Dims", ()))):
+        attributes += (("op.input_shapes", shapes),)
+    return Site(name, "op", "library", None, attributes)
+
+
+def _shapes(dimensions: list[Any]) -> list[list[int]]:
+    """An argument is a shape, a list of shapes, or empty if it is no tensor."""
+    return [
+        shape
+        for each in filter(None, dimensions)
+        for shape in (each if isinstance(each[0], list) else [each])
+    ]
+
+
+def _gpu_attributes(event: dict[str, Any]) -> Attributes:
+    kind, details = _WORK.get(event["cat"].lower()), event.get("args") or {}
+    if kind is None:
+        return ()
+
+    def number(key: str) -> int | None:
+        return _integer(details[key]) if key in details else None
+
+    def sizes(key: str) -> list[int]:
+        return [_integer(size) for size in details.get(key, ())]
+
+    stream = _integer(details.get("stream", _thread(event["tid"])))
+    where = place(number("device") or 0, stream, number("graph id"))
+    if kind == "kernel":
+        return where + kernel_shape(
+            sizes("grid"), sizes("block"), number("registers per thread"), number("shared memory")
+        )
+    direction = re.search(r"\b[HDAP](to|2)[HDAP]\b", event["name"]) if kind == "memcpy" else None
+    return where + transfer(kind, number("bytes"), direction and direction[0].replace("2", "to"))
+
+
+def _thread(value: Any) -> int:
+    """Older traces write it as text, such as `stream 7`."""
+    return _integer(int(value.rpartition(" ")[2]) if isinstance(value, str) else value)
+
+
+def _integer(value: Any) -> int:
+    if type(value) is not int or not -(2**63) <= value < 2**64:
+        raise ValueError(f"{str(value)[:30]} is not a whole number")
+    return value - 2**64 if value >= 2**63 else value

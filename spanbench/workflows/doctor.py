@@ -1,0 +1,158 @@
+"""`doctor`: what works here, found by running the embedded model on each backend and device."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from spanbench.agents.choice import backend_names, can_run, check_backend
+from spanbench.conf.choices import TraceLevel
+from spanbench.conf.settings import check_settings
+from spanbench.errors import InputError, SpanbenchError, unknown_name
+from spanbench.harness.cupti_check import CuptiJob, check_cupti
+from spanbench.harness.supervisor import Listener, Supervisor
+from spanbench.models.reference import resolve_reference
+from spanbench.report.diagnosis import BackendCheck, Check, DeviceCheck, Diagnosis
+from spanbench.store.result import Result
+from spanbench.store.run_folder import Run
+from spanbench.tracer.gpu import driver
+from spanbench.workflows.environment import describe_environment
+from spanbench.workflows.run import run_model
+
+_MODEL = "digits-mlp"
+_TIMEOUT_S = 60
+_WORKS = Check("works")
+_PROOF = {
+    TraceLevel.APPLICATION: "batch",
+    TraceLevel.MODEL: "predict",
+    TraceLevel.FRAMEWORK: "layer",
+    TraceLevel.LIBRARY: "op",
+    TraceLevel.SYSTEM: "kernel",
+    TraceLevel.HARDWARE: "batch",
+}
+_INTEL = "0x8086"
+
+
+@dataclass(frozen=True)
+class _OneLabel:
+    """Shows one label for a whole trial run, and none of its notes."""
+
+    listener: Listener
+    label: str
+
+    def note(self, text: str) -> None:
+        pass
+
+    def planned(self, result: Result, estimates_s: dict[str, float]) -> None:
+        pass
+
+    def progress(self, label: str, fraction: float | None, detail: str) -> None:
+        self.listener.progress(self.label, None, "")
+
+
+def diagnose(backends: Sequence[str], device: str | None, listener: Listener) -> Diagnosis:
+    for name in set(backends) - set(backend_names()):
+        raise InputError(f"--backend: {unknown_name('backend', name, backend_names())}")
+    asked = device and check_settings(model=_MODEL, device=device).device
+    versions, counters = describe_environment().versions, {}
+    with tempfile.TemporaryDirectory(prefix="spanbench-doctor-") as scratch:
+        devices = list(_devices(Path(scratch), listener))
+        present = [each.device for each in devices if each.check.state == "works"]
+        checks = []
+        for backend in backends or backend_names():
+            if problem := _why_not_tried(backend):
+                checks.append(BackendCheck(backend, None, Check("unavailable", problem), {}))
+                continue
+            for each in [asked] if asked else present:
+                check, run = _try(backend, each, Path(scratch), listener)
+                checks.append(check)
+                if run and run.trace and run.trace.hardware:
+                    versions |= run.environment.versions
+                    counters |= _counters(run, on_gpu=each.startswith("cuda"))
+    return Diagnosis(versions, devices, checks, counters)
+
+
+def _devices(scratch: Path, listener: Listener) -> Iterator[DeviceCheck]:
+    yield DeviceCheck("cpu", describe_environment().cpu, _WORKS)
+    try:
+        names = [driver.device_name(ordinal) for ordinal in range(driver.device_count())]
+    except driver.CudaDriverError as reason:
+        names = []
+        yield DeviceCheck("cuda", None, Check("unavailable", str(reason)))
+    supervisor = Supervisor(scratch, scratch, listener, 1, _TIMEOUT_S, _TIMEOUT_S)
+    for ordinal, name in enumerate(names):
+        try:
+            problem = supervisor.run("cupti", check_cupti, CuptiJob(ordinal)).problem
+        except SpanbenchError as error:
+            cupti = Check("broken", _without_log(error))
+        else:
+            cupti = Check("unavailable", problem) if problem else _WORKS
+        yield DeviceCheck(f"cuda:{ordinal}", name, _WORKS, cupti)
+    vendors = Path("/sys/class/drm").glob("renderD*/device/vendor")
+    if any(path.read_text().strip() == _INTEL for path in vendors):
+        yield DeviceCheck("xpu", "an Intel GPU", _WORKS)
+    else:
+        yield DeviceCheck("xpu", None, Check("unavailable", "no Intel GPU was found"))
+
+
+def _why_not_tried(backend: str) -> str | None:
+    try:
+        check_backend(backend, {})
+    except InputError as error:
+        return str(error)
+    return None if can_run(backend, resolve_reference(_MODEL)) else f"it cannot load {_MODEL}"
+
+
+def _try(
+    backend: str, device: str, scratch: Path, listener: Listener
+) -> tuple[BackendCheck, Run | None]:
+    settings = check_settings(
+        model=_MODEL,
+        backend=backend,
+        device=device,
+        count=8,
+        duration=0.01,
+        trace_level="full",
+        trace_scored=True,
+        timeout=_TIMEOUT_S,
+        out=tempfile.mkdtemp(dir=scratch),
+    )
+    try:
+        run = run_model(settings, _OneLabel(listener, f"trying {backend} on {device}"))
+    except SpanbenchError as error:
+        is_refusal = isinstance(error, InputError) and str(error).startswith("--device")
+        why = _without_log(error).partition(": ")[2] if is_refusal else _without_log(error)
+        check = Check("unavailable" if is_refusal else "broken", why)
+        return BackendCheck(backend, device, check, {}), None
+    return BackendCheck(backend, device, _WORKS, dict(_levels(run))), run
+
+
+def _levels(run: Run) -> Iterator[tuple[str, Check]]:
+    """A level works if its spans are in the trace, under a parent."""
+    spans = run.spans()
+    kinds = set(pc.unique(spans.filter(pc.is_valid(spans["parent_id"]))["kind"]).to_pylist())
+    for level, kind in _PROOF.items():
+        if run.trace and (why := run.trace.unavailable.get(level)):
+            yield level.value, Check("unavailable", why)
+        else:
+            yield (
+                level.value,
+                _WORKS if kind in kinds else Check("broken", f"no {kind} span arrived"),
+            )
+
+
+def _counters(run: Run, on_gpu: bool) -> dict[str, Check]:
+    """Not the energy for a sample, which takes a longer run."""
+    readings = (run.trace and run.trace.hardware) or {}
+    return {
+        name: Check("unavailable", reading.unavailable) if reading.unavailable else _WORKS
+        for name, reading in readings.items()
+        if (on_gpu or name.startswith("cpu.")) and reading.unit != "J"
+    }
+
+
+def _without_log(error: SpanbenchError) -> str:
+    """The trial's folder, with its log, is removed."""
+    return str(error).partition("; details are in ")[0]

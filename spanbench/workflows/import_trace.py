@@ -1,0 +1,110 @@
+"""`import`: a PyTorch profiler trace, as a run folder."""
+
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import ValidationError
+
+from spanbench.conf.choices import TraceLevel
+from spanbench.errors import RunError
+from spanbench.store import layout
+from spanbench.store.result import Environment, Result, Setting
+from spanbench.store.run_folder import Run, create_folder, load, write_result, write_table
+from spanbench.store.trace_result import GpuLimits, Trace
+from spanbench.tracer.imported import as_recording
+from spanbench.tracer.kineto_trace import KinetoTrace, read_kineto_trace
+from spanbench.tracer.spans import build_spans
+from spanbench.workflows.traces import describe_gpu
+
+_UNKNOWN = "unknown"
+_NEEDS = {
+    TraceLevel.FRAMEWORK: ("layer", "the trace has no modules; record it with with_stack=True"),
+    TraceLevel.LIBRARY: ("op", "the trace has no operators; record ProfilerActivity.CPU too"),
+    TraceLevel.SYSTEM: ("kernel", "the trace has no kernels; record ProfilerActivity.CUDA too"),
+}
+_LIMITS = {
+    "multiprocessors": "numSms",
+    "threads": "maxThreadsPerMultiprocessor",
+    "registers": "regsPerMultiprocessor",
+    "shared_memory_bytes": "sharedMemPerMultiprocessor",
+    "warp_size": "warpSize",
+}
+
+
+def import_trace(path: Path, out: Path | None) -> Run:
+    trace = read_kineto_trace(path)
+    spans = build_spans(as_recording(trace), queued=False, one_sample_queries=True).table
+    name = path.name.removesuffix(".gz").removesuffix(".json")
+    result = _describe(path, name, trace, spans)
+    folder = create_folder(out, f"{name}-import")
+    try:
+        write_table(folder / layout.TRACE, spans)
+        write_result(folder, result)
+    except OSError as error:
+        raise RunError(f"cannot write to {folder}: {error.strerror}") from None
+    return load(folder)
+
+
+def _describe(path: Path, name: str, trace: KinetoTrace, spans: pa.Table) -> Result:
+    numbers = sorted({dict(r.attributes).get("gpu.device") for r in trace.gpu} - {None}, key=str)
+    properties = _device_properties(trace, numbers)
+    origin = {"source": "import", "limits": _limits(properties)} if numbers else {}
+    gpu = describe_gpu(spans, origin)
+    kinds = set(pc.unique(spans["kind"]).to_pylist())
+    config = {
+        "model_name": name,
+        "backend": "pytorch",
+        "device": ",".join(f"{trace.device_kind}:{number}" for number in numbers) or "cpu",
+        "imported_from": str(path.absolute()),
+    }
+    first_s = pc.min(spans["start_ns"]).as_py() / 1e9
+    return Result(
+        status="ok",
+        started_at=datetime.fromtimestamp(first_s).astimezone().isoformat(timespec="seconds"),
+        config={key: Setting(value=value, source="import") for key, value in config.items()},
+        # The machine that recorded the trace, of which it says little, and not this one.
+        environment=Environment(
+            host=str(trace.header.get("host_name") or _UNKNOWN),
+            os=_UNKNOWN,
+            cpu=_UNKNOWN,
+            cpu_count=None,
+            memory_bytes=None,
+            gpu=str(properties["name"]) if "name" in properties else None,
+            versions={},
+        ),
+        trace=Trace(
+            level=TraceLevel.SYSTEM.value,
+            spans=spans.num_rows,
+            dropped=trace.untimed,
+            orphans=gpu.unlaunched if gpu else 0,
+            overhead=None,
+            unavailable={
+                level.value: why for level, (kind, why) in _NEEDS.items() if kind not in kinds
+            },
+            scored=False,
+            gpu=gpu,
+        ),
+    )
+
+
+def _device_properties(trace: KinetoTrace, numbers: list[Any]) -> dict[str, Any]:
+    """Of the devices that did work, if they are alike."""
+    listed = trace.header.get("deviceProperties")
+    used = [
+        each | {"id": None}
+        for each in (listed if isinstance(listed, list) else [])
+        if isinstance(each, dict) and each.get("id") in numbers
+    ]
+    return used[0] if used and all(each == used[0] for each in used) else {}
+
+
+def _limits(properties: dict[str, Any]) -> GpuLimits | None:
+    with suppress(ValidationError):
+        return GpuLimits.model_validate(
+            {ours: properties.get(its) for ours, its in _LIMITS.items()}
+        )
+    return None
