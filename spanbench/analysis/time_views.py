@@ -100,9 +100,10 @@ def op_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
 
 def block_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
     chosen, frames = tree.is_kind("block", "step"), tree.model_calls
-    in_batch = tree.nearest(batches := tree.is_kind("batch")) != NO_PARENT
-    if (chosen & in_batch & ~tree.in_model).any():
-        frames = batches
+    # A block can lie beside the model's call: in post-processing, or around a profiled call.
+    wider = batches if (batches := tree.is_kind("batch")).any() else tree.outermost(chosen | frames)
+    if (chosen & ~tree.in_model & (tree.nearest(wider) != NO_PARENT)).any():
+        frames = wider
     chosen &= tree.nearest(frames) != NO_PARENT
     if not chosen.any():
         # A graph's blocks are derived from its operators.
@@ -232,8 +233,10 @@ def _to_depth(tree: SpanTree, chosen: Mask, depth: int) -> Mask:
 
 
 def _notes(tree: SpanTree, selection: _Selection, has_flops: bool) -> list[str]:
-    noun, whole = selection.noun, "model" if selection.frames is tree.model_calls else "batch"
-    notes = [f"Self leaves out the {noun}s inside; Share is Self over {whole} time."]
+    noun, whole = selection.noun, "model time"
+    if selection.frames is not tree.model_calls:
+        whole = "the time in batches" if tree.is_kind("batch").any() else "all the traced time"
+    notes = [f"Self leaves out the {noun}s inside; Share is Self over {whole}."]
     if tree.is_kind(*GPU_WORK).any():
         notes.append("Total and Self are the host's time. GPU is the work launched within Total.")
     elif tree.on_accelerator:
@@ -246,5 +249,5 @@ def _notes(tree: SpanTree, selection: _Selection, has_flops: bool) -> list[str]:
         notes.append(flop_counts.NOTE)
     framed = tree.nearest(selection.frames | tree.is_kind("load")) != NO_PARENT
     if strays := int((tree.is_kind(selection.kind) & ~framed).sum()):
-        notes.append(f"Left out, being on other threads or outside the model: {strays:,} spans.")
+        notes.append(f"Spans left out, being on other threads or outside the model: {strays:,}.")
     return notes

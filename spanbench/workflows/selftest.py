@@ -110,7 +110,7 @@ def judge(runs: list[Run]) -> Table:
         "Self-test: faults planted in a GPT-2",
         _COLUMNS,
         rows,
-        f"From a traced run of each. Each must be found in its layer alone, within {TOLERANCE:.0%}.",
+        f"From traced runs. Each must be found in its layer alone, within {TOLERANCE:.0%}.",
         figures=[
             Figure("device", "Device", Unit.TEXT, str(runs[0].config["device"].value)),
             Figure("passed", "Passed", Unit.TEXT, not problems),

@@ -1,0 +1,90 @@
+import json
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from spanbench.report.progress import ProgressDisplay
+from spanbench.workflows.selftest import FAULTS, judge, record
+from tests.analysis.traces import cells
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("selftest")
+    return [record(fault, scratch, ProgressDisplay(quiet=True)) for fault in FAULTS]
+
+
+def altered(runs, folder, change):
+    """Copies of the runs, with `change` applied to each span."""
+    for number, run in enumerate(runs):
+        spans = run.spans()
+        (copy := folder / str(number)).mkdir()
+        rows = [row | change(row) for row in spans.to_pylist()]
+        pq.write_table(pa.Table.from_pylist(rows, spans.schema), copy / "trace.parquet")
+        yield run.model_copy(update={"folder": copy})
+
+
+def passed(runs):
+    return [row["passed"] for row in judge(list(runs)).rows]
+
+
+@pytest.mark.slow
+def test_each_fault_is_found_in_its_layer_within_a_tenth_and_the_control_is_clean(runs):
+    found = judge(runs)
+    assert list(cells(found, "found_layer", "found_ns", "found_bytes").values()) == [
+        (None, None, None),
+        ("h.1.attn", pytest.approx(50e6, rel=0.1), None),
+        ("h.2.mlp.act", None, pytest.approx(500e6, rel=0.1)),
+        ("h.3.ln_1", pytest.approx(20e6, rel=0.1), pytest.approx(200e6, rel=0.1)),
+    ]
+    assert found.figure("passed") is True
+
+
+@pytest.mark.slow
+def test_it_fails_when_spans_carry_the_wrong_layer(runs, tmp_path):
+    def moved(row):
+        return {"layer": row["layer"] and row["layer"].replace("h.", "h.1")}
+
+    assert passed(altered(runs, tmp_path, moved)) == [True, False, False, False]
+
+
+@pytest.mark.slow
+def test_it_fails_when_times_are_a_fifth_too_long(runs, tmp_path):
+    def stretched(row):
+        return {key: row[key] * 6 // 5 for key in ("start_ns", "end_ns")}
+
+    assert passed(altered(runs, tmp_path, stretched)) == [True, False, True, False]
+
+
+@pytest.mark.slow
+def test_it_fails_when_allocations_are_not_recorded(runs, tmp_path):
+    assert passed(altered(runs, tmp_path, lambda _: {"attributes": "{}"})) == [False] * 4
+
+
+@pytest.mark.slow
+def test_it_fails_when_the_control_finds_something(runs):
+    found = judge([runs[1], *runs[1:]])
+    assert found.figure("passed") is False
+    assert "in h.1.attn, where none was planted" in found.notes[0]
+
+
+@pytest.mark.full
+def test_the_command_fails_when_the_tracer_gives_operators_to_the_wrong_layer(
+    cli, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from spanbench.tracer import recorder\n"
+        "table = recorder.Recorder._operator_table\n"
+        "def early(*arguments):\n"
+        "    found = table(*arguments)\n"
+        "    found[:, 1:3] -= 300_000\n"
+        "    return found\n"
+        "recorder.Recorder._operator_table = early\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = cli("doctor", "--selftest", "--json")
+    report = json.loads(done.out)
+    assert (done.status, report["figures"]["passed"]) == (1, False)
+    assert "500 MB temporary: did not find 500 MB in h.2.mlp.act." in report["notes"]
