@@ -198,3 +198,31 @@ def hangs_while_loading():
 
 def raises_at_once():
     return lambda x: x @ np.ones(7)
+
+
+def answers_red_fox():
+    """Points at those two words of tests/accuracy/test_squad.py's vocabulary."""
+    return lambda ids, mask, segments: (1.0 * (ids == 6), 1.0 * (ids == 7))
+
+
+def finds_bright_box():
+    """An SSD in TensorFlow's layout. It boxes the bright pixels, and its second box is padding."""
+
+    def detect(images):
+        assert (images.dtype, images.shape[1:]) == (np.uint8, (300, 300, 3))
+        boxes = np.zeros((len(images), 2, 4), np.float32)
+        for image, box in zip(images, boxes, strict=True):
+            rows, columns = np.nonzero(image[..., 0] > 127)
+            box[0] = np.array([rows.min(), columns.min(), rows.max() + 1, columns.max() + 1]) / 300
+        pairs = np.ones((len(images), 2), np.float32)
+        return np.ones(len(images), np.float32), boxes, pairs * 0.9, pairs * 2
+
+    return detect
+
+
+def redder_or_bluer():
+    return lambda images: images.mean(axis=(2, 3))[:, [2, 0]]
+
+
+def difference():
+    return lambda a, b: a - b

@@ -38,15 +38,13 @@ class Generator:
 
     def generate(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """The new tokens, and how many of each row's count. An end token does."""
-        from transformers import StoppingCriteriaList
-
         watcher = _StepWatcher(len(inputs[0]))
         ids, mask = self._aligned(*inputs)
         self._check_length(ids.shape[1])
         sequences = self._model.generate(
             input_ids=torch.from_numpy(ids).to(self._device),
             attention_mask=torch.from_numpy(mask).to(self._device),
-            stopping_criteria=StoppingCriteriaList([watcher]),
+            stopping_criteria=[watcher],
             **self._arguments,
         )
         # An encoder-decoder's output begins with its start token; any other's with the prompt.

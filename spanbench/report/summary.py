@@ -51,7 +51,7 @@ def describe_system(result: Result) -> str:
 def print_summary(console: Console, run: Run) -> None:
     rows: list[Row] = []
     if run.performance:
-        rows += _performance_rows(run, run.performance)
+        rows += performance_rows(run, run.performance)
     if run.accuracy:
         rows.append(("Accuracy", describe_accuracy(run.accuracy)))
     if run.trace:
@@ -78,11 +78,11 @@ def _value(result: Result, setting: str) -> Any:
     return result.config[setting].value if setting in result.config else None
 
 
-def _performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
+def performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
     scenario = _value(result, "scenario")
     verdict = ("VALID", "bold green") if performance.valid else ("INVALID", "bold red")
-    headline, meaning = _headline(result, performance)
-    yield "Result", Text.assemble(verdict, "  ", (headline, "bold"), (meaning, "dim"))
+    score, meaning = headline(result, performance)
+    yield "Result", Text.assemble(verdict, "  ", (score, "bold"), (meaning, "dim"))
     for reason in performance.reasons:
         yield "Why", Text(reason, "red")
     if performance.compilations:
@@ -118,7 +118,7 @@ def _percentiles(times_ns: dict[str, int]) -> str:
     return "   ".join(f"{p} {duration_ns(times_ns[p])}" for p in ("p50", "p90", "p99", "max"))
 
 
-def _headline(result: Result, performance: Performance) -> tuple[str, str]:
+def headline(result: Result, performance: Performance) -> tuple[str, str]:
     scenario = _value(result, "scenario")
     if performance.value is None:
         return "no score", " (too few queries)"
@@ -157,3 +157,7 @@ def describe_accuracy(accuracy: Accuracy) -> Text:
         minimum = describe_scores({target.metric: target.minimum})
         text.append_tokens([("; ", None), verdict, (f" its target of {minimum}", None)])
     return text
+
+
+# Until report/html/overview.py imports the public names.
+_headline, _performance_rows = headline, performance_rows

@@ -1,40 +1,43 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from spanbench.accuracy.log import read_responses
-from spanbench.accuracy.top1 import score
-from spanbench.datasets.classification import Classification
 from spanbench.errors import InputError
-
-DATASET = Classification(np.array([1, 2, 3, 4]), class_count=10, label_offset=0)
-ONE, TWO = "0000803F", "00000040"
+from tests.accuracy_logs import floats, scored, write_log
 
 
-def log_of(*entries):
-    lines = [f'{{ "seq_id" : 0, "qsl_idx" : {i}, "data" : "{data}" }}' for i, data in entries]
-    return "[\n" + ",\n".join(lines) + "\n]\n"
+@pytest.fixture(autouse=True)
+def four_labels():
+    Path("val_map.txt").write_text("a 1\nb 2\nc 3\nd 4\n")
 
 
-def score_text(tmp_path, text):
-    (tmp_path / "log.json").write_text(text)
-    return score(DATASET, read_responses(tmp_path / "log.json"))
-
-
-def test_the_first_duplicate_counts_and_only_logged_samples_divide(tmp_path):
-    found = score_text(tmp_path, log_of((0, ONE), (1, TWO), (2, ONE), (0, TWO)))
+def test_the_first_duplicate_counts_and_only_logged_samples_divide():
+    log = write_log((0, floats(1)), (1, floats(2)), (2, floats(1)), (0, floats(2)))
+    found = scored(log, "imagenet")
     assert found.text == "accuracy=66.667%, good=2, total=3"
+    assert found.accuracy.subset
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float16"])
+def test_classes_of_another_type_need_it_named(dtype):
+    log = write_log((0, np.array([1], dtype)), (1, np.array([9], dtype)))
+    with pytest.raises(InputError, match="--response-dtype"):
+        scored(log, "imagenet")
+    assert scored(log, "imagenet", response_dtype=dtype).accuracy.metrics == {"top1": 50}
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("entries", "message"),
     [
-        (log_of(), "no responses"),
-        (log_of((0, "")), "has 0 bytes"),
-        (log_of((4, ONE)), "has sample 4"),
-        (log_of((0, ONE))[:-3], "cut off"),
-        (log_of((0, ONE))[:-9], "line 2"),
+        ([], "no responses"),
+        ([(0, b"")], "has 0 bytes"),
+        ([(4, floats(1))], "has sample 4"),
+        ([(-1, floats(1))], "has sample -1"),
+        ([(0, floats(np.nan))], "not a class number"),
     ],
 )
-def test_a_damaged_log_is_named_and_never_scored(tmp_path, text, message):
+def test_a_wrong_response_is_named_and_never_scored(entries, message):
     with pytest.raises(InputError, match=message):
-        score_text(tmp_path, text)
+        scored(write_log(*entries), "imagenet")
+    assert not Path("accuracy.txt").exists()
