@@ -9,14 +9,17 @@ import numpy as np
 from spanbench.analysis.span_tree import ViewUnavailableError
 from spanbench.analysis.views import View, view_of_run
 from spanbench.conf.choices import Scenario
-from spanbench.conf.vary import INPUT, LENGTH, describe_values
+from spanbench.conf.vary import INPUT, LENGTH, OPTION, describe_values
 from spanbench.errors import InputError
 from spanbench.store.run_folder import Run, load
 from spanbench.store.sweep import CellRecord, SweepState, read_state
 
 MISSING = "missing"
 TOP_OPERATORS = 5
-_WORKLOAD_KEYS = (LENGTH, "model", "scenario", "dataset", "data_dir", "count")
+_WORKLOAD_KEYS = (
+    *(LENGTH, "model", "scenario", "dataset", "data_dir", "count"),
+    *(OPTION + name for name in ("max_input_tokens", "min_new_tokens", "max_new_tokens")),
+)
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,14 @@ class Speed:
     """In Offline a batch's times, as a sample's latency is only its place in the queue."""
     mean_batch_size: float
     peak_memory_bytes: int
+    tokens_per_second: float | None
 
 
 @dataclass(frozen=True)
 class Operator:
     name: str
     share: float
-    per_sample_ns: float
+    per_sample_ns: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +155,7 @@ def speed_of(run: Run) -> Speed | None:
         p99_ns,
         performance.mean_batch_size,
         performance.peak_memory_bytes,
+        performance.tokens.per_second if performance.tokens else None,
     )
 
 
@@ -159,7 +164,8 @@ def _operators(run: Run) -> list[Operator]:
         table = view_of_run(run, View.OP)
     except ViewUnavailableError:
         return []
+    samples = table.figure("samples")
     return [
-        Operator(row["name"], row["share"], row["self_ns"] / table.figure("samples"))
+        Operator(row["name"], row["share"], samples and row["self_ns"] / samples)
         for row in table.rows[:TOP_OPERATORS]
     ]

@@ -13,6 +13,7 @@ from spanbench.conf.settings import RunSettings, check_settings
 from spanbench.conf.text_files import read_toml
 from spanbench.conf.vary import (
     BATCH,
+    OPTION,
     Varied,
     apply_values,
     given_fields,
@@ -25,6 +26,8 @@ from spanbench.errors import InputError, unknown_name
 
 MAX_CELLS = 10_000
 PATH_FIELDS = ("data_dir", "user_conf")
+WEIGHTS = "weights"
+"""The `--option` whose value is a path."""
 _VARY = "vary"
 _FILE_ALIASES = {"input": "inputs", "option": "options"}
 
@@ -58,15 +61,15 @@ def read_request(model: str, vary: Sequence[str], flags: Mapping[str, Any]) -> S
     flags = {
         name: value for name, value in flags.items() if value is not None and value is not False
     }
-    if "options" in flags:
-        flags["options"] = request.given.get("options", {}) | flags["options"]
     varied = _by_key([parse_vary(text) for text in vary])
     for key in varied:
-        if _field_of(key) in flags:
+        if _is_fixed(key, flags):
             raise InputError(f"--vary: {key} is also fixed by a flag; keep one of the two")
-    from_file = {key: values for key, values in request.axes.items() if _field_of(key) not in flags}
+    from_file = {key: values for key, values in request.axes.items() if not _is_fixed(key, flags)}
     if not (axes := from_file | varied):
         raise InputError("nothing is varied; add --vary KEY=V1,V2, for example --vary threads=1,2")
+    if "options" in flags:
+        flags["options"] = request.given.get("options", {}) | flags["options"]
     return SweepRequest(request.given | flags, axes)
 
 
@@ -113,6 +116,10 @@ def _field_of(key: str) -> str:
     return "max_batch_size" if key == BATCH else key
 
 
+def _is_fixed(key: str, flags: Mapping[str, Any]) -> bool:
+    return _field_of(key) in flags or key in [OPTION + name for name in flags.get("options", ())]
+
+
 def _by_key(axes: Sequence[Varied]) -> dict[str, tuple[str, ...]]:
     by_key: dict[str, tuple[str, ...]] = {}
     for axis in axes:
@@ -140,7 +147,7 @@ def _parse_file(fields: dict[str, Any], folder: Path) -> SweepRequest:
     if not isinstance(table, dict):
         raise InputError("vary should be a table: write [vary], then lines such as batch = [1, 4]")
     axes = _by_key(list(_axes_in(table)))
-    for key in axes.keys() & {"model", *PATH_FIELDS}:
+    for key in axes.keys() & {"model", OPTION + WEIGHTS, *PATH_FIELDS}:
         axes[key] = tuple(_beside(folder, key, value) for value in axes[key])
     given = {_FILE_ALIASES.get(name, name): value for name, value in fields.items()}
     for name in given.keys() - RunSettings.model_fields.keys():
@@ -156,8 +163,10 @@ def _parse_file(fields: dict[str, Any], folder: Path) -> SweepRequest:
         raise InputError('name the model above [vary], as in model = "resnet50"')
     if isinstance(given.get("inputs"), str):
         given["inputs"] = [given["inputs"]]
-    if isinstance(given.get("options"), dict):
-        given["options"] = {key: _as_text(key, value) for key, value in given["options"].items()}
+    if isinstance(options := given.get("options"), dict):
+        options.update({key: _as_text(key, value) for key, value in options.items()})
+        if WEIGHTS in options:
+            options[WEIGHTS] = _beside(folder, WEIGHTS, options[WEIGHTS])
     for name, value in given.items():
         if isinstance(value, list) and name != "inputs":
             raise InputError(f"to vary {name}, move it under [vary]")

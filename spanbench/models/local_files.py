@@ -23,25 +23,34 @@ def absolute_path(path: Path | str) -> Path:
 
 
 def local_files(reference: str) -> list[Path]:
-    """None for a built-in or hub model. A file that a factory opens for itself cannot be known."""
+    """A built-in or hub model has none. Those that a factory opens for itself are not found."""
     if not is_local(reference):
         return []
-    files = {Path(reference)} if Path(reference).suffix.lower() == ".toml" else set()
-    for source in resolve_reference(reference).sources.values():
-        files |= set(_files_of(source))
+    manifest = resolve_reference(reference)
+    files = [file for source in manifest.sources.values() for file in _files_of(source)]
+    if Path(reference).suffix.lower() == ".toml":
+        files.append(Path(reference))
+    if (tokenizer := manifest.preprocess.tokenizer) and Path(tokenizer).is_absolute():
+        files += files_at(tokenizer)
     return sorted(path for path in set(map(absolute_path, files)) if path.is_file())
+
+
+def files_at(path: Path | str) -> list[Path]:
+    """A folder's files, or a file with the external weights that it names."""
+    path = absolute_path(path)
+    files = list(_visible_files(path)) if path.is_dir() else [path]
+    if path.suffix.lower() == ".onnx" and path.is_file() and not missing_modules(["onnx"]):
+        from spanbench.models.readers.onnx import read_onnx
+
+        files += map(absolute_path, read_onnx(Artifact("onnx", str(path))).data_files)
+    return sorted(file for file in files if file.is_file())
 
 
 def _files_of(source: Source) -> Iterator[Path]:
     if source.factory:
         yield from _with_imports(split_factory(source.factory)[0])
     elif source.file and not source.hub:
-        path = Path(source.file)
-        yield from _visible_files(path) if path.is_dir() else [path]
-        if path.suffix.lower() == ".onnx" and path.is_file() and not missing_modules(["onnx"]):
-            from spanbench.models.readers.onnx import read_onnx
-
-            yield from map(Path, read_onnx(Artifact("onnx", str(path))).data_files)
+        yield from files_at(source.file)
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

@@ -38,6 +38,7 @@ def cells_table(sweep: SweepResults) -> Table:
         *(Column(key, key, Unit.COUNT if key in numeric else Unit.TEXT) for key in axes),
         Column("status", "Status"),
         *_SPEED_COLUMNS,
+        Column("tokens_per_second", "Tokens/s", Unit.NUMBER),
         *(Column(name, name, Unit.NUMBER) for name in metrics),
         Column("top_operator", "Top operator", optional=True),
         Column("top_operator_share", "Share", Unit.SHARE, optional=True),

@@ -14,10 +14,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
-from spanbench.conf.sweep import PATH_FIELDS, GridCell
+from spanbench.conf.sweep import PATH_FIELDS, WEIGHTS, GridCell
 from spanbench.conf.vary import describe_values, given_fields
 from spanbench.errors import InputError, RunError, one_line
-from spanbench.models.local_files import absolute_path, is_local, local_files
+from spanbench.models.local_files import absolute_path, files_at, is_local, local_files
 from spanbench.store.atomic import replacing
 from spanbench.store.cache import file_sha256
 from spanbench.store.packing import pack, unpack
@@ -115,7 +115,7 @@ class Cluster:
         self._ray, self._listener = ray, listener
         # Retries are ours, to choose the node. A process is used once, so that none is left idle.
         self._task = ray.remote(max_retries=0, max_calls=1)(run_task)
-        self._sent: dict[tuple[str, Path | None], tuple[dict[str, str], list[Any]]] = {}
+        self._sent: dict[object, tuple[dict[str, str], list[Any]]] = {}
         self._suspect_until_s: dict[str, float] = {}
         nodes = usable_nodes(ray.nodes())
         for cell in cells:
@@ -168,6 +168,8 @@ class Cluster:
         for name in given.keys() & {*PATH_FIELDS, "model"}:
             if name != "model" or is_local(given[name]):
                 given[name] = str(absolute_path(given[name]))
+        if weights := cell.settings.options.get(WEIGHTS):
+            given["options"] = given["options"] | {WEIGHTS: str(absolute_path(weights))}
         if not hold.whole_node:
             given.setdefault("threads", max(1, int(hold.cpus) // cell.settings.workers))
         files, packed = self._files_for(cell)
@@ -180,9 +182,10 @@ class Cluster:
         ).remote(task)
 
     def _files_for(self, cell: GridCell) -> tuple[dict[str, str], list[Any]]:
-        model, user_conf = key = cell.settings.model, cell.settings.user_conf
+        settings = cell.settings
+        model, *paths = key = settings.model, settings.user_conf, settings.options.get(WEIGHTS)
         if key not in self._sent:
-            files = [*local_files(model), *([absolute_path(user_conf)] if user_conf else [])]
+            files = sorted({*local_files(model)}.union(*(files_at(p) for p in paths if p)))
             fits = sum(file.stat().st_size for file in files) <= MAX_SENT_BYTES
             self._sent[key] = (
                 {str(file): file_sha256(file) for file in files},

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spanbench.conf.settings import check_settings
+from spanbench.conf.sweep import WEIGHTS
 from spanbench.errors import InputError
 from spanbench.models.local_files import is_local
 from spanbench.report.progress import ProgressDisplay
@@ -53,10 +54,7 @@ def run_on_node(task: CellTask, fetch: Callable[[Any], bytes]) -> tuple[CellReco
         root = _receive_files(task, fetch)
     except InputError as problem:
         return failed_cell(task.values, str(problem)), None
-    given = dict(task.given)
-    for name in ("model", "user_conf"):
-        if root and name in given and is_local(str(given[name])):
-            given[name] = f"{root}{given[name]}"
+    given = _under(root, task.given) if root else task.given
     with tempfile.TemporaryDirectory(prefix="spanbench-") as scratch:
         listener = ProgressDisplay(quiet=True)
         record = run_cell(task.values, check_settings(**given), Path(scratch), listener)
@@ -91,6 +89,18 @@ def _receive_files(task: CellTask, fetch: Callable[[Any], bytes]) -> Path | None
     return cached_folder(
         "sent", fingerprint(task.files), lambda folder: unpack(fetch(task.packed[0]), folder)
     )
+
+
+def _under(root: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings, with the paths of the files that were sent."""
+    moved: dict[str, Any] = {}
+    if is_local(given["model"]):
+        moved["model"] = f"{root}{given['model']}"
+    if "user_conf" in given:
+        moved["user_conf"] = f"{root}{given['user_conf']}"
+    if WEIGHTS in (options := given.get("options", {})):
+        moved["options"] = options | {WEIGHTS: f"{root}{options[WEIGHTS]}"}
+    return given | moved
 
 
 def _on_files(task: CellTask, was_sent: bool) -> str:

@@ -20,7 +20,13 @@ from spanbench.workflows.plan import plan_run
 from spanbench.workflows.run import RunListener
 from spanbench.workflows.sweep_cell import run_cell
 from spanbench.workflows.sweep_estimate import expected_s, remaining_s
-from spanbench.workflows.sweep_resume import Sources, default_folder, new_state, resume
+from spanbench.workflows.sweep_resume import (
+    Sources,
+    default_folder,
+    new_state,
+    ran_another_model,
+    resume,
+)
 
 
 class SweepListener(RunListener, Protocol):
@@ -80,6 +86,12 @@ class Sweep:
             raise RunError(
                 f"the files of the sweep's {name} changed while it ran; undo that and run it "
                 "again to go on, or start again in a new folder"
+            )
+        if ran_another_model(self.folder, record, self._state.cells):
+            remove(self.folder / record.folder)
+            raise RunError(
+                "the model on the hub has changed since the earlier cells ran; "
+                "pin its revision, and start again in a new folder"
             )
         self._state.cells.append(record)
         write_state(self.folder, self._state)

@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from spanbench.conf.sweep import PATH_FIELDS, Grid
-from spanbench.conf.vary import value_of
+from spanbench.conf.sweep import PATH_FIELDS, WEIGHTS, Grid
+from spanbench.conf.vary import OPTION, value_of
 from spanbench.errors import InputError
-from spanbench.models.local_files import absolute_path, is_local, local_files
+from spanbench.models.local_files import absolute_path, files_at, is_local, local_files
 from spanbench.models.reference import resolve_reference
 from spanbench.store.atomic import remove
 from spanbench.store.cache import file_sha256, fingerprint
 from spanbench.store.run_folder import DEFAULT_PARENT, load
-from spanbench.store.sweep import CELLS, SweepState, cell_folder, is_sweep, read_state
+from spanbench.store.sweep import CELLS, CellRecord, SweepState, cell_folder, is_sweep, read_state
 from spanbench.workflows.sweep_cell import finished_cell
 
 _NO_EFFECT_ON_RESULTS = ("timeout", "load_timeout", "trust_code")
@@ -31,6 +31,9 @@ class Sources:
             settings = cell.settings
             if (name := _named("model", cell.values)) not in self._files:
                 self._files[name] = local_files(settings.model)
+            weights = settings.options.get(WEIGHTS)
+            if weights and (name := _named(OPTION + WEIGHTS, cell.values)) not in self._files:
+                self._files[name] = files_at(weights)
             if settings.user_conf:
                 self._files[_named("user_conf", cell.values)] = [settings.user_conf]
             if settings.data_dir:
@@ -92,8 +95,12 @@ def _shared_settings(grid: Grid) -> Iterator[tuple[str, Any]]:
             yield name, absolute_path(value).name
         elif name == "inputs":
             yield name, [str(spec) for spec in value]
+        elif name == "options":
+            for key, text in value.items():
+                if OPTION + key not in grid.axes:
+                    yield OPTION + key, Path(text).name if key == WEIGHTS else text
         else:
-            yield name, value if name == "options" else value_of(shared, name)
+            yield name, value_of(shared, name)
 
 
 def default_folder(state: SweepState) -> Path:
@@ -138,6 +145,23 @@ def _stands(status: str, path: Path) -> bool:
         return True
     with suppress(InputError):
         return load(path).status != "interrupted"
+    return False
+
+
+def ran_another_model(folder: Path, record: CellRecord, earlier: Sequence[CellRecord]) -> bool:
+    """A hub model with no pinned revision can change, and only a run that has fetched it shows."""
+    keys = ("model", "backend", OPTION + WEIGHTS)
+    alike = (
+        other
+        for other in earlier
+        if other.status == "ok" and all(other.values.get(k) == record.values.get(k) for k in keys)
+    )
+    with suppress(InputError):
+        if record.status == "ok" and (first := next(alike, None)):
+            runs = [load(folder / each.folder) for each in (first, record)]
+            source = runs[1].config["source"].value
+            from_a_hub = isinstance(source, dict) and "hub" in source
+            return from_a_hub and len({run.environment.model_fingerprint for run in runs}) > 1
     return False
 
 

@@ -100,13 +100,13 @@ def main():
     from ray.cluster_utils import Cluster
 
     cluster = Cluster()
-    head = cluster.add_node(num_cpus=2, include_dashboard=False)
+    head = cluster.add_node(num_cpus=2, include_dashboard=False, ray_client_server_port=10001)
     os.environ["NODE"] = "second"
     second = cluster.add_node(num_cpus=2, num_gpus=0)
     seen = {"nodes": {"head": head.node_id[:8], "second": second.node_id[:8]}}
 
     Path("hold").touch()
-    driver = start_sweep(cluster.address, "killed", "make", "--vary", "length=1,2,3,4")
+    driver = start_sweep(cluster.address, "killed", "make", "--vary", "length=1,2,3,4", "--json")
     wait_for(lambda: held().keys() == {"head", "second"}, driver)
     time.sleep(2)
     seen["held"], seen["at_once"] = held(), len(list(HERE.glob("held-*")))
@@ -116,6 +116,8 @@ def main():
     Path("hold").unlink()
     seen["killed"] = driver.wait()
 
+    client = "ray://127.0.0.1:10001"
+    seen["client"] = start_sweep(client, "client", "make", "--vary", "length=5").wait()
     seen["lacking"] = start_sweep("auto", "lacking", "reads_a_file", "--vary", "length=1").wait()
     seen["no_gpu"] = start_sweep("auto", "no_gpu", "make", "--vary", "device=cpu,cuda").wait()
 

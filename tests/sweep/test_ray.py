@@ -57,6 +57,8 @@ def test_a_sweep_finishes_though_a_node_is_killed(folder, seen):
     lost = cells[seen["held"]["second"]]
     assert [node.rpartition("/")[2] for node in lost["lost_on"]] == [seen["nodes"]["second"]]
     assert "trying it again" in (folder / "killed.err").read_text()
+    # Ray's own warning about the dead node must not get into the JSON.
+    assert len(json.loads((folder / "killed.out").read_text())["rows"]) == 4
 
 
 def test_run_folders_come_back_and_name_their_node(folder, seen):
@@ -71,6 +73,12 @@ def test_the_model_its_imports_and_user_conf_reach_nodes_that_cannot_read_them(f
     assert not any((folder / "private").iterdir())
     for cell in cells_of(folder / "killed").values():
         assert logged(folder / "killed" / cell["folder"])["effective_min_duration_ms"] == 123
+
+
+def test_a_driver_can_join_through_the_client_server(folder, seen):
+    assert seen["client"] in (0, 3), (folder / "client.err").read_text()
+    result = result_in(folder / "client" / cells_of(folder / "client")["5"]["folder"])
+    assert result["performance"]["samples"] > 0
 
 
 def test_a_cell_holds_a_whole_node(seen):
