@@ -42,7 +42,7 @@ def time_by_layer(run: Run) -> Times | None:
         in_batches_ns = float((tree.end_ns - tree.start_ns)[tree.is_kind("batch")].sum())
         traced_ns = in_batches_ns or table.figure("model_ns")
         self_ns = {row["name"]: row["self_ns"] for row in table.rows}
-        in_order_run = (tree.layer[row] for row in _first_of_each(tree.layer.codes))
+        in_order_run = (tree.layer[row] or "" for row in _first_of_each(tree.layer.codes))
         paths = dict.fromkeys([*in_order_run, *self_ns])
         times = {path: self_ns[path] for path in paths if path in self_ns.keys() - {_MODEL_ITSELF}}
         if not times:

@@ -8,7 +8,7 @@ from statistics import geometric_mean, median
 
 from spanbench.analysis.agreement import agreement
 from spanbench.analysis.block_differences import block_differences, time_by_layer
-from spanbench.analysis.differences import differences, shared_settings
+from spanbench.analysis.differences import differences, shared_environment, shared_settings
 from spanbench.analysis.ratios import MIN_ROUNDS, paired_ratio, unpaired_ratio
 from spanbench.analysis.repeats import (
     invalid_rounds,
@@ -51,9 +51,8 @@ class _Side:
         return [time_ns for time_ns in self.times_ns if time_ns]
 
     @property
-    def lost_a_round(self) -> bool:
-        unfinished = len(self.rounds) < (setting(self.run, "repeat") or 1)
-        return None in self.times_ns or (self.run.status == "failed" and unfinished)
+    def dropped_out(self) -> bool:
+        return self.run.status == "failed" and len(self.rounds) < (setting(self.run, "repeat") or 1)
 
 
 def compare_runs(
@@ -62,9 +61,9 @@ def compare_runs(
     varied: Collection[str] = (),
     with_blocks: bool = True,
 ) -> Comparison:
-    """The first run that was timed is the baseline. `varied` settings are meant to differ."""
+    """The baseline is the first run timed to the end. `varied` settings are meant to differ."""
     sides = [_Side(name, run, timed_rounds(run)) for name, run in runs.items()]
-    timed = [side for side in sides if side.valid_ns]
+    timed = [side for side in sides if side.valid_ns and not side.dropped_out]
     scenarios = dict.fromkeys(setting(side.run, "scenario") for side in sides if side.rounds)
     if len(scenarios) > 1:
         raise InputError(
@@ -86,6 +85,7 @@ def compare_runs(
         metric=metric_name(baseline.run),
         interleaved=interleaved,
         shared=shared_settings([side.run for side in started]),
+        environment=shared_environment([side.run for side in started]),
         contenders=[_contender(side, baseline, folder) for side in sides],
         pairs=[_pair(*pair, interleaved, len(pairs)) for pair in pairs],
         differences=unequal,
@@ -153,8 +153,8 @@ def _pair(baseline: _Side, candidate: _Side, interleaved: bool, pair_count: int)
         why = "their Server rates were chosen apart, and differ; give each run the same --qps"
     elif estimate.low is None:
         why = too_few
-    elif winner and winner.lost_a_round:
-        why = f"{winner.name} leads, but the rounds that it lost may have been its slow ones"
+    elif winner and None in winner.times_ns:
+        why = f"{winner.name} leads, but its INVALID rounds may have been its slow ones"
     return Pair(
         baseline=baseline.name,
         candidate=candidate.name,

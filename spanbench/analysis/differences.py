@@ -30,6 +30,17 @@ def shared_settings(runs: Sequence[Run]) -> dict[str, Any]:
     }
 
 
+def shared_environment(runs: Sequence[Run]) -> dict[str, Any]:
+    """With what only one of them has, such as its framework's version."""
+    unequal = {difference.setting for difference in differences(runs)}
+    return {
+        name: value
+        for run in runs
+        for name, value in _environment(run).items()
+        if name not in unequal
+    }
+
+
 def differences(runs: Sequence[Run]) -> list[Difference]:
     """A value that a run lacks, such as the version of a library it never loaded, is not one."""
     facts = [_settings(run) | _environment(run) for run in runs]

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -37,8 +38,7 @@ def compare(
     **given: Any,
 ) -> None:
     """Say which backend, model, setting or stored run is faster, how surely, and where."""
-    from spanbench.store import layout
-    from spanbench.store.comparison import load_comparison
+    from spanbench.store.comparison import is_comparison, load_comparison
     from spanbench.workflows import compare as workflow
     from spanbench.workflows.open_run import RunInterrupted
     from spanbench.workflows.run_report import write_report_beside
@@ -46,15 +46,17 @@ def compare(
     if as_json and markdown:
         raise InputError("give either --json or --markdown")
     allowed_share = None if fail_if_slower is None else _share(fail_if_slower, rounds)
+    shown_again = is_comparison(Path(targets[0]))
     try:
         comparison = workflow.compare(
             *targets, backend=backend, vary=vary, rounds=rounds, out=out, progress=True, **given
         )
     except RunInterrupted as interruption:
-        _show(load_comparison(interruption.folder), None, as_json, markdown)
+        if is_comparison(interruption.folder):
+            _show(load_comparison(interruption.folder), None, as_json, markdown)
         raise typer.Exit(report_interruption(interruption.folder)) from None
     _show(comparison, allowed_share, as_json, markdown)
-    if comparison.folder and not (comparison.folder / layout.REPORT).exists():
+    if comparison.folder and not shown_again:
         write_report_beside(comparison.folder)
     raise typer.Exit(_exit_status(comparison, allowed_share))
 

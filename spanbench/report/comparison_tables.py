@@ -27,7 +27,7 @@ def contenders_table(comparison: Comparison) -> Table:
     def verdict(each: Contender) -> Cell:
         if pair := pairs.get(each.name):
             return pair.verdict
-        if each.name == comparison.baseline and each.time_ns:
+        if each.name == comparison.baseline and pairs:
             return "baseline"
         return "INVALID" if each.rounds_ns and not each.time_ns else _ending(each)
 
@@ -93,7 +93,7 @@ def blocks_table(comparison: Comparison) -> Table | None:
 
 def differences_table(comparison: Comparison) -> Table | None:
     rows = [
-        (each.setting, [_value_text(each.setting, value) for value in each.values])
+        (each.setting, [value_text(each.setting, value) for value in each.values])
         for each in comparison.differences
     ]
     names = [each.name for each in comparison.contenders]
@@ -141,7 +141,7 @@ def _largest_difference(each: Contender) -> Cell:
     return "not comparable" if largest is None else f"{largest:.2g}"
 
 
-def _value_text(setting: str, value: JsonValue) -> str:
+def value_text(setting: str, value: JsonValue) -> str:
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
     return value[:_FINGERPRINT_DIGITS] if setting.endswith("fingerprint") else value

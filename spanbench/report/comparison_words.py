@@ -19,7 +19,9 @@ class Statement:
 
 def title(comparison: Comparison) -> str:
     shared = comparison.shared
-    subject = " on ".join(str(shared[name]) for name in ("model_name", "backend") if name in shared)
+    subject = str(shared.get("model_name", "Models"))
+    if "backend" in shared:
+        subject += f" on {shared['backend']}"
     system = [str(shared[name]) for name in ("device", "dtype") if name in shared]
     if isinstance(threads := shared.get("threads"), int):
         system.append(counted(threads, "thread"))
@@ -29,7 +31,7 @@ def title(comparison: Comparison) -> str:
             load[0] += f" at {significant(qps)} queries/s"
         if isinstance(bound_ms := shared.get("max_latency_ms"), int | float):
             load.insert(1, f"bound {duration_ns(bound_ms * 1e6)}")
-    text = (subject or "Comparison") + (f" ({', '.join(system)})" if system else "")
+    text = subject + (f" ({', '.join(system)})" if system else "")
     return f"{text}: {', '.join(load)}" if load else text
 
 
@@ -80,9 +82,12 @@ def interval_text(low: float | None, high: float | None) -> str | None:
 
 
 def _speed(comparison: Comparison) -> Statement:
-    timed = sorted((each.time_ns, each.name) for each in comparison.contenders if each.time_ns)
-    if len(timed) < 2:
-        return Statement("No verdict on speed", "fewer than two have a VALID time", "warn")
+    if not comparison.pairs:
+        return Statement("No verdict on speed", "fewer than two finished with a VALID time", "warn")
+    paired = {name for pair in comparison.pairs for name in (pair.baseline, pair.candidate)}
+    timed = sorted(
+        (each.time_ns, each.name) for each in comparison.contenders if each.name in paired
+    )
     leader = timed[0][1]
     by_names = {frozenset((pair.baseline, pair.candidate)): pair for pair in comparison.pairs}
     against = [by_names[frozenset((leader, name))] for _, name in timed[1:]]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, JsonValue
 
-from spanbench.errors import InputError
+from spanbench.errors import InputError, RunError
 from spanbench.store import layout
 from spanbench.store.atomic import replacing
 from spanbench.store.result import Accuracy, Status
@@ -82,6 +82,8 @@ class Comparison(BaseModel):
     interleaved: bool
     shared: dict[str, JsonValue]
     """The main settings on which all contenders agree."""
+    environment: dict[str, JsonValue]
+    """What does not differ in their environments."""
     contenders: list[Contender]
     pairs: list[Pair]
     differences: list[Difference]
@@ -96,8 +98,11 @@ def is_comparison(folder: Path) -> bool:
 
 
 def write_comparison(folder: Path, comparison: Comparison) -> None:
-    with replacing(folder / layout.COMPARISON) as partial:
-        partial.write_text(result_json(comparison), encoding="utf-8")
+    try:
+        with replacing(folder / layout.COMPARISON) as partial:
+            partial.write_text(result_json(comparison), encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"cannot write to {folder}: {error.strerror}") from None
 
 
 def load_comparison(folder: Path) -> Comparison:

@@ -15,4 +15,4 @@ def write_report_beside(folder: Path) -> None:
         write_report([folder], folder / layout.REPORT)
     except Exception as error:
         cause = str(error) if isinstance(error, SpanbenchError) else one_line(error)
-        print(f"warning: the report was not written: {cause}", file=sys.stderr)
+        print(f"warning: {layout.REPORT} was not written: {cause}", file=sys.stderr)

@@ -48,7 +48,7 @@ def test_the_ratio_is_that_of_loadgens_own_logs(contest):
         [logged(each)["result_50.00_percentile_latency_ns"] for each in rounds_of(contest, number)]
         for number in (0, 2)
     )
-    pair = comparison["pairs"][1]
+    (pair,) = comparison["pairs"]
     assert (pair["baseline"], pair["candidate"]) == ("models-quick", "models-slow")
     assert pair["ratio"] == pytest.approx(statistics.geometric_mean(np.divide(slow, quick)))
     assert (1 < pair["low"] < pair["ratio"] < pair["high"], pair["verdict"]) == (True, "slower")
@@ -71,10 +71,6 @@ def test_a_failing_contender_loses_only_itself(contest):
     outcomes = [(each["status"], len(each["rounds_ns"])) for each in comparison["contenders"]]
     assert outcomes == [("ok", ROUNDS), ("failed", 1), ("ok", ROUNDS)]
     assert "MemoryError: no room" in done.stderr
-    assert (comparison["pairs"][0]["low"], comparison["pairs"][0]["verdict"]) == (
-        None,
-        "inconclusive",
-    )
     assert not list(folder.rglob(".*"))
 
 

@@ -8,6 +8,7 @@ from spanbench.report.comparison_tables import (
     contenders_table,
     differences_table,
     pairs_table,
+    value_text,
 )
 from spanbench.report.html.charts import (
     BAD,
@@ -19,7 +20,7 @@ from spanbench.report.html.charts import (
     shortened,
     time_unit,
 )
-from spanbench.report.html.page import Block, Notice, Page, Section
+from spanbench.report.html.page import Block, Facts, Notice, Page, Section
 from spanbench.store.comparison import Comparison, load_comparison
 
 _VERDICT_COLOURS = {"faster": GOOD, "slower": BAD, "inconclusive": NEUTRAL}
@@ -29,17 +30,19 @@ def comparison_page(folder: Path) -> Page:
     comparison = load_comparison(folder)
     notices = [Notice(each.text, each.detail, each.tone) for each in words.statements(comparison)]
     notices += [Notice("Warning", each, "warn") for each in words.warnings(comparison)]
-    differences = differences_table(comparison)
+    facts = [(name, value_text(name, value)) for name, value in comparison.environment.items()]
+    settings: list[Block | None] = [differences_table(comparison), Facts("Environment", facts)]
     sections = [
         Section("Verdict", notices),
         Section("Side by side", [contenders_table(comparison)]),
         Section("How sure", _certainty(comparison), words.method(comparison)),
         Section("Blocks", _blocks(comparison)),
-        Section("Settings and environment", [differences] if differences else []),
+        Section("Settings and environment", list(filter(None, settings))),
     ]
+    others = [each.name for each in comparison.contenders if each.name != comparison.baseline]
     fine = comparison.status == "ok"
     return Page(
-        " against ".join(each.name for each in comparison.contenders),
+        f"{', '.join(others)} against {comparison.baseline}",
         sections,
         subtitle=words.title(comparison),
         badge="" if fine else comparison.status.upper(),

@@ -38,7 +38,13 @@ def _latency_against_load(run: Run, probes: list[Probe]) -> Chart:
         points("p50", "p50", probes, mode="lines", line={"color": NEUTRAL}),
         points("p99", "p99", probes, mode="lines", line={"color": SERIES[0]}),
         points("passed", "p99", passed, mode="markers", marker={"color": GOOD, "size": 9}),
-        points("failed", "p99", failed, mode="markers", marker={"color": BAD, "symbol": "x"}),
+        points(
+            "failed",
+            "p99",
+            failed,
+            mode="markers",
+            marker={"color": BAD, "symbol": "x", "size": 10},
+        ),
         {
             "type": "scatter",
             "name": "bound",
