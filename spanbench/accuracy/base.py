@@ -29,7 +29,7 @@ def every_answer(dataset: Sized, responses: Responses) -> Iterator[tuple[int, by
         if not 0 <= index < size:
             raise InputError(
                 f"the log has sample {index}, but the data set has {size:,}; "
-                "score it with the data that it was made from"
+                "score it with the data, and any tokenizer, that it was made from"
             )
         yield index, response
     if index is None:

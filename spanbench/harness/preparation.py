@@ -104,9 +104,10 @@ class Prepared:
 def prepare(job: PrepareJob, link: Link) -> Prepared:
     start_s = perf_counter()
     link.begin(Phase("fetching the model"))
-    artifact = fetch(Source(**job.source), job.trust_code)
+    source = Source(**job.source)
+    artifact = fetch(source, job.trust_code)
     if job.data.generation:
-        artifact = generating(artifact, job.data.generation)
+        artifact = generating(artifact, source, job.data.generation)
     backend = job.backend or backend_for_object(call_factory(artifact.path, artifact.entry))
     check_backend(backend, job.options)
     if job.backend is None and (others := other_likely_backends(backend)):

@@ -13,7 +13,13 @@ from spanbench.models.artifact import Artifact
 from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import call_factory, packages_of, split_factory, users_source_files
 from spanbench.models.formats import FORMATS, TORCH_DEFINITIONS, file_format, needs_trust
-from spanbench.models.hub import WEIGHTS_FILE, download, download_transformers_model
+from spanbench.models.hub import (
+    GENERATION_FILE,
+    WEIGHTS_FILE,
+    download,
+    download_if_present,
+    download_transformers_model,
+)
 from spanbench.store.cache import file_sha256, fingerprint
 
 
@@ -40,8 +46,14 @@ def fetch(source: Source, trust_code: bool) -> Artifact:
     return replace(artifact, fingerprint=sha256)
 
 
-def generating(artifact: Artifact, generation: Generation) -> Artifact:
+def generating(artifact: Artifact, source: Source, generation: Generation) -> Artifact:
     """A model that generates takes only its prompt: it makes its decoder's inputs itself."""
+    if source.hub and artifact.format == "huggingface":
+        # The folder is named for its commit.
+        download_if_present(source.hub, GENERATION_FILE, Path(artifact.path).name)
+    if (own_rules := Path(artifact.path) / GENERATION_FILE).is_file():
+        both = fingerprint(artifact.fingerprint, file_sha256(own_rules))
+        artifact = replace(artifact, fingerprint=both)
     prompt = tuple(
         InputSpec(name, ("length",), "int64") for name in ("input_ids", "attention_mask")
     )

@@ -28,8 +28,6 @@ def download_transformers_model(repository: str, revision: str | None, trust_cod
     commit = config.parent.name
     if b'"vocab_size"' not in config.read_bytes():
         download_if_present(repository, PROCESSOR_FILE, commit)
-    else:
-        download_if_present(repository, GENERATION_FILE, commit)
     if trust_code and b'"auto_map"' in config.read_bytes():
         from huggingface_hub import snapshot_download
 

@@ -65,7 +65,10 @@ def score_accuracy_log(request: ScoreRequest, listener: Listener) -> ScoredLog:
 
     score, answered = score_log(log, name, dataset, wanted, step, request.response_dtype)
     if answered < wanted:
-        listener.note(f"the log answers {answered:,} of {wanted:,} samples; only those are scored")
+        note = f"the log answers {answered:,} of {wanted:,} samples; only those are scored"
+        if hasattr(dataset, "item_ends") and hasattr(dataset, "tokenizer"):
+            note += ". If the run was whole, it used another tokenizer, and this score is void"
+        listener.note(note)
     accuracy = judge(score, answered < len(dataset), manifest, name, listener.note)
     return ScoredLog(accuracy, score.text, _save(score, log, request.out, listener))
 
