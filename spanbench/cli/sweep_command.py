@@ -9,9 +9,10 @@ import typer
 from spanbench.cli import table_options
 from spanbench.cli.exit_status import ExitStatus, report_error
 from spanbench.cli.run_options import with_run_options
-from spanbench.errors import SpanbenchError
+from spanbench.errors import InputError, SpanbenchError
 
 if TYPE_CHECKING:
+    from spanbench.analysis.sweep import SweepResults
     from spanbench.report.tables import TableOutput
 
 
@@ -99,14 +100,15 @@ def sweep(
             raise typer.Exit(report_error(stop)) from None
         print("interrupted; the same command goes on from here", file=sys.stderr)
         raise typer.Exit(ExitStatus.INTERRUPTED) from None
-    statuses = _show(job.folder, output)
-    if statuses != {"ok"}:
+    cells = _show(job.folder, output).cells
+    if all(cell.record and cell.record.bad_input for cell in cells):
+        raise InputError(f"no cell could run: {cells[0].error}")
+    if (statuses := {cell.status for cell in cells}) != {"ok"}:
         print("--retry runs the cells that are not ok once more", file=sys.stderr)
         raise typer.Exit(ExitStatus.FAILED if statuses - {"ok", "invalid"} else ExitStatus.INVALID)
 
 
-def _show(folder: Path, output: "TableOutput") -> set[str]:
-    """Returns the statuses of the cells."""
+def _show(folder: Path, output: "TableOutput") -> "SweepResults":
     from spanbench.analysis.sweep import open_sweep
     from spanbench.report.console import make_console, printable
     from spanbench.report.sweep import print_sweep
@@ -127,4 +129,4 @@ def _show(folder: Path, output: "TableOutput") -> set[str]:
     else:
         print_sweep(make_console(), results, output.arranged(readable_cells_table(results)))
         print(printable(saved))
-    return {cell.status for cell in results.cells}
+    return results

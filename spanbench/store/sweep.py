@@ -33,6 +33,8 @@ class CellRecord(BaseModel):
     folder: Annotated[str, Field(pattern=rf"^{CELLS}/\w[\w.-]*$")]
     status: CellStatus
     error: str | None = None
+    bad_input: bool = False
+    """Whether it failed for a wrong setting or file, and not for a fault of the model."""
     took_s: float | None = None
     node: str | None = None
     lost_on: list[str] = Field(default_factory=list)

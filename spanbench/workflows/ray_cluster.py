@@ -57,7 +57,7 @@ class ClusterListener(Protocol):
 def connected(
     address: str, cells: Sequence[GridCell], listener: ClusterListener
 ) -> Iterator["Cluster"]:
-    _check_address(address)
+    check_address(address)
     os.environ.update(_PRIVATE)
     import ray
 
@@ -85,7 +85,7 @@ def _join(ray: Any, address: str) -> None:
     signal.signal(signal.SIGTERM, on_stop)
 
 
-def _check_address(address: str) -> None:
+def check_address(address: str) -> None:
     """Ray would start a cluster for `local`, and try a closed port for many minutes."""
     if address == "auto":
         return

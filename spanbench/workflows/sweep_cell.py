@@ -31,9 +31,11 @@ def run_cell(
         )
     except SpanbenchError as error:
         record = failed_cell(values, str(error))
+        record.bad_input = isinstance(error, InputError)
         if error.folder and _only_the_trace_failed(settings, error.folder):
             # The score is never paid for by the trace.
-            record.status, record.error = "ok", f"it has no trace: {error}"
+            record.status, record.bad_input = "ok", False
+            record.error = f"it has no trace: {error}"
     record.took_s = round(perf_counter() - start_s, 3)
     return record
 
@@ -49,7 +51,8 @@ def finished_cell(values: Mapping[str, str], run: Run) -> CellRecord:
 
 
 def failed_cell(values: Mapping[str, str], error: str) -> CellRecord:
-    status: CellStatus = "out_of_memory" if _OUT_OF_MEMORY.search(error) else "failed"
+    cause = error.partition("; details are in ")[0]
+    status: CellStatus = "out_of_memory" if _OUT_OF_MEMORY.search(cause) else "failed"
     return CellRecord(values=dict(values), folder=cell_folder(values), status=status, error=error)
 
 

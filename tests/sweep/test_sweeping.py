@@ -158,6 +158,12 @@ def test_an_invalid_cell_has_no_numbers(cli):
     assert row["samples_per_second"] is row["p99_ns"] is row["peak_memory_bytes"] is None
 
 
+def test_a_mistake_that_every_cell_meets_is_bad_input(cli):
+    done = cli("sweep", "model.py:by_shape", "--vary", "threads=1")
+    assert done.status == 2
+    assert "describe one sample with --input" in done.error
+
+
 def test_a_failure_of_the_trace_alone_keeps_the_score(cli):
     command = arguments("--vary", "length=1", "--trace-level", "library", model="fails_when_traced")
     done = cli(*command, "--json")
@@ -170,6 +176,7 @@ def test_a_failure_of_the_trace_alone_keeps_the_score(cli):
 def test_a_cell_that_two_values_rule_out_fails_and_a_built_in_needs_no_input(cli):
     command = ["sweep", "digits-mlp", "--user-conf", "user.conf", "--scenario", "Offline"]
     command += ["--backend", "numpy", "--trace-level", "none", "--vary", "length=64"]
+    command += ["--threads", 1, "--count", 100]
     done = cli(
         *command,
         "--vary",
