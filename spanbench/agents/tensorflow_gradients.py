@@ -1,4 +1,4 @@
-"""Backward times on TensorFlow: every node of the optimised gradient graph, traced to its origin."""
+"""Backward times on TensorFlow: each node of the optimised gradient graph, by its origin."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

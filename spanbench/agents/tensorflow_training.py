@@ -104,7 +104,7 @@ def _load(artifact: Artifact) -> tuple[Any, Callable[..., Any]]:
             "give a .keras file or FILE.py:FUNCTION, or use --backend pytorch"
         )
     is_file = artifact.format == "keras"
-    model = open_keras(artifact) if is_file else call_factory(artifact.path, artifact.entry)
+    model: Any = open_keras(artifact) if is_file else call_factory(artifact.path, artifact.entry)
     if "keras" in packages_of(model):
         return model, keras_call(model, training=True)
     # A `tf.function` would be one operator, with one gradient.

@@ -22,18 +22,26 @@ _MAX_POINTS = 300
 _COLOURED_NAMES = 7
 _LEAST_TIME_SHARE = 1e-4
 _TABS = (
-    # Label, view, grouping, and the column to draw.
+    # Label, view, grouping, and the column to draw. Where there are kernels, they matter most.
+    ("Kernels", View.KERNEL, None, "total_ns"),
+    ("Kernels by layer", View.KERNEL, Group.LAYER, "total_ns"),
     ("Layers", View.LAYER, None, "self_ns"),
     ("Layer types", View.LAYER, Group.TYPE, "self_ns"),
     ("Operators", View.OP, None, "self_ns"),
     ("Operators by shape", View.OP, Group.SHAPE, "self_ns"),
-    ("Kernels", View.KERNEL, None, "total_ns"),
-    ("Kernels by layer", View.KERNEL, Group.LAYER, "total_ns"),
     ("Blocks", View.BLOCK, None, "self_ns"),
     ("Stages", View.STAGE, None, "per_query_ns"),
     ("Tail", View.TAIL, None, "extra_ns"),
     ("Framework tax", View.TAX, None, "tax_ns"),
 )
+_BAR_TITLES = {
+    "self_ns": "Self time in the whole trace",
+    "total_ns": "GPU time in the whole trace",
+    "per_query_ns": "Time in the mean query",
+    "extra_ns": "Extra time in the slowest queries",
+    "tax_ns": "Time outside operators in the whole trace",
+    "allocated_bytes": "Allocated in one call",
+}
 
 
 class Views:
@@ -55,11 +63,9 @@ class Views:
 
 
 def time_section(views: Views) -> Section:
-    # On a GPU, the host's time in a layer is only that of launching its work.
-    tabs = sorted(_TABS, key=lambda tab: tab[1] is not View.KERNEL)
     panels: dict[str, list[Block]] = {
         label: [*_bars(table, key), table]
-        for label, by, group, key in tabs
+        for label, by, group, key in _TABS
         if (table := views.get(by, group))
     }
     return Section("Time", [Tabs(panels)] if panels else [], views.source)
@@ -102,8 +108,7 @@ def _bars(table: Table, key: str) -> list[Chart]:
         f"{row['name']} {row['shapes'] or ''}" if by_shape else str(row["name"])
         for row in rows[:_BARS]
     ]
-    title = f"{table.columns[0].title} by {column.title.lower()}"
-    title += " time" * (column.unit is Unit.NS and key != "tax_ns")
+    title = _BAR_TITLES[key]
     if len(rows) > _BARS:
         title += f", top {_BARS} of {len(table.rows):,}"
     values = [row[key] / size for row in rows[:_BARS]]
@@ -135,8 +140,8 @@ def _efficiency(noun: str, rows: list[Row], time_key: str) -> list[Chart]:
     ]
     settings = {
         "showlegend": True,
-        "xaxis": log_axis(f"total time ({unit})"),
-        "yaxis": log_axis("achieved GFLOP/s"),
+        "xaxis": log_axis(f"total time ({unit})", [row[time_key] for row in shown]),
+        "yaxis": log_axis("achieved GFLOP/s", [row["flops_per_s"] for row in shown]),
     }
     note = "A point is one operator at one input shape." if noun == "Operator" else ""
     if len(shown) < len(rows):

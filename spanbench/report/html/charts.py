@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
+from numpy.typing import ArrayLike
 
 from spanbench.errors import RunError
 
@@ -24,6 +26,7 @@ TEXT, CARD = "var(--text)", "var(--card)"
 
 _TEMPLATES = ("hovertemplate", "texttemplate")
 _LABEL_CHARACTERS = 34
+_WIDE_LABEL_CHARACTERS, _NARROW_LABEL_CHARACTERS = 60, 24
 _BAR_PX, _AXES_PX = 22, 90
 _GZIP_LEVEL = 4
 """Level 9 takes four times as long to save 5%."""
@@ -54,8 +57,11 @@ def axis(title: str, **settings: Any) -> dict[str, Any]:
     return {"title": {"text": title}, **settings}
 
 
-def log_axis(title: str, **settings: Any) -> dict[str, Any]:
-    return axis(title, type="log", minorloglabels="complete", exponentformat="none", **settings)
+def log_axis(title: str, values: ArrayLike, **settings: Any) -> dict[str, Any]:
+    """Ticked at 1, 2 and 5, or only at powers of ten, where Plotly's own ticks would collide."""
+    decades = np.ptp(np.log10(values))
+    ticks = {} if decades < 0.7 else {"dtick": "D2" if decades < 2.5 else 1}
+    return axis(title, type="log", tickformat=",.4~r", **ticks, **settings)
 
 
 def time_unit(largest_ns: float) -> tuple[str, float]:
@@ -89,13 +95,15 @@ def bar_chart(
         }
         for name, values in series.items()
     ]
+    widest = _LABEL_CHARACTERS if half_width else _WIDE_LABEL_CHARACTERS
     layout = {
+        "meta": {"narrowLabels": [shortened(each, _NARROW_LABEL_CHARACTERS) for each in labels]},
         "barmode": "relative" if stacked else "group",
         "showlegend": len(series) > 1,
         "xaxis": axis(unit),
         "yaxis": {
             "tickvals": places,
-            "ticktext": [shortened(label) for label in labels],
+            "ticktext": [shortened(label, widest) for label in labels],
             "ticklabelstandoff": 6,
             "range": [len(labels) - 0.5, -0.5],
             "showgrid": False,
@@ -106,12 +114,12 @@ def bar_chart(
     return Chart(title, traces, layout, note, height_px, half_width)
 
 
-def shortened(label: str) -> str:
-    """Without its middle: a layer's path differs at its end, and a kernel's name at its start."""
-    if len(label) <= _LABEL_CHARACTERS:
+def shortened(label: str, most: int = _LABEL_CHARACTERS) -> str:
+    """A layer's path is told apart by its end, and anything else by its two ends."""
+    if len(label) <= most:
         return label
-    head = _LABEL_CHARACTERS // 3
-    return f"{label[:head]}…{label[head + 1 - _LABEL_CHARACTERS :]}"
+    head = 0 if re.fullmatch(r"[\w-]+(\.[\w-]+)+", label) else most // 2
+    return f"{label[:head]}…{label[head + 1 - most :]}"
 
 
 @cache

@@ -5,7 +5,7 @@ import json
 from spanbench.analysis.table import Column, Table
 from spanbench.report.html.overview import pass_facts
 from spanbench.report.html.page import Block, Facts, Section
-from spanbench.report.units import significant, size_bytes
+from spanbench.report.units import size_bytes
 from spanbench.store.run_folder import Run
 
 _SETTING_COLUMNS = (Column("name", "Setting"), Column("value", "Value"), Column("source", "From"))
@@ -30,17 +30,6 @@ def environment_section(run: Run) -> Section:
         Facts("Versions", list(found.versions.items()), half_width=True),
         *pass_facts(run),
     ]
-    if run.trace and run.trace.hardware:
-        readings = [
-            (
-                f"{name} ({reading.scope})",
-                f"not measured: {reading.unavailable}"
-                if reading.value is None
-                else f"{significant(reading.value)} {reading.unit}",
-            )
-            for name, reading in run.trace.hardware.items()
-        ]
-        blocks.append(Facts("Hardware readings", readings))
     if run.notes:
         blocks.append(Facts("Notes", [(f"{n}.", note) for n, note in enumerate(run.notes, 1)]))
     rows = [

@@ -93,12 +93,15 @@ def _histogram(timings: _Timings) -> Chart:
         "marker": {"line": {"width": 0.5, "color": "var(--card)"}},
         "hovertemplate": f"%{{x:,.4~r}} to %{{customdata:,.4~r}} {unit}: %{{y:,}}<extra></extra>",
     }
-    scale = log_axis if timings.is_spread else axis
     # A lone straggler must stay visible beside a peak of thousands.
     count_axis = axis(timings.nouns[1])
     if counts.max() > 200:
-        count_axis = log_axis(timings.nouns[1], range=[-0.3, np.log10(counts.max()) + 0.1])
-    layout = {"xaxis": scale(f"{timings.quantity} ({unit})"), "yaxis": count_axis}
+        count_axis = log_axis(
+            timings.nouns[1], [1, counts.max()], range=[-0.3, np.log10(counts.max()) + 0.1]
+        )
+    label = f"{timings.quantity} ({unit})"
+    time_axis = log_axis(label, edges) if timings.is_spread else axis(label)
+    layout = {"xaxis": time_axis, "yaxis": count_axis}
     note = f"{counted(len(values), *timings.nouns)}. {timings.note}"
     title = f"{timings.quantity.capitalize()} distribution"
     return Chart(title, [bars], layout, note, height_px=280, half_width=True)
@@ -108,10 +111,13 @@ def _percentiles(run: Run, performance: Performance) -> Chart:
     known = {key: value for key, value in performance.latency_ns.items() if key != "mean"}
     times_ns = dict(sorted(known.items(), key=lambda pair: _rank(pair[0])))
     unit, unit_ns = time_unit(times_ns["p99"])
+    values = [max(value, 1) / unit_ns for value in times_ns.values()]
     line = {
         "mode": "lines+markers+text",
+        "line": {"color": "var(--line)"},
+        "marker": {"color": SERIES[0], "size": 8},
         "x": list(times_ns),
-        "y": [value / unit_ns for value in times_ns.values()],
+        "y": values,
         "text": list(map(duration_ns, times_ns.values())),
         "textposition": "top center",
         "cliponaxis": False,
@@ -121,7 +127,7 @@ def _percentiles(run: Run, performance: Performance) -> Chart:
     title = f"latency ({unit})"
     layout = {
         "xaxis": {"type": "category", "showgrid": False},
-        "yaxis": log_axis(title) if is_spread else axis(title, rangemode="tozero"),
+        "yaxis": log_axis(title, values) if is_spread else axis(title, rangemode="tozero"),
         "shapes": _bound(run, times_ns["max"], unit_ns),
     }
     note = "As LoadGen logged them."
@@ -136,7 +142,8 @@ def _over_time(run: Run, timings: _Timings) -> Chart:
     unit, unit_ns = timings.unit
     at_s, values = timings.at_s, timings.time_ns / unit_ns
     hover = f"%{{y:,.4~r}} {unit} at %{{x:.3f}} s<extra></extra>"
-    dots = {"mode": "markers", "marker": {"size": 4, "opacity": 0.7}, "hovertemplate": hover}
+    dot: dict[str, Any] = {"size": 6 if len(values) < 200 else 4}
+    dots = {"mode": "markers", "marker": dot, "hovertemplate": hover}
     traces, note = [dots | {"x": at_s, "y": values}], ""
     if len(values) > MAX_POINTS:
         windows = np.array_split(np.arange(len(values)), _WINDOWS)
@@ -149,14 +156,14 @@ def _over_time(run: Run, timings: _Timings) -> Chart:
             "line": {"color": SERIES[0], "width": 2},
             "hovertemplate": hover,
         }
-        marker = {"size": 4, "color": NEUTRAL}
+        marker = dot | {"color": NEUTRAL}
         peaks = {"name": "slowest", "x": at_s[slowest], "y": values[slowest], "marker": marker}
         traces = [dots | peaks, median]
         note = f"The median and the slowest of every {len(windows[0]):,} {timings.nouns[1]}."
     title = f"{timings.quantity} ({unit})"
     layout = {
         "xaxis": axis("time since the first query (s)"),
-        "yaxis": log_axis(title) if timings.is_spread else axis(title, rangemode="tozero"),
+        "yaxis": log_axis(title, values) if timings.is_spread else axis(title, rangemode="tozero"),
         "shapes": _bound(run, timings.time_ns.max(), unit_ns),
     }
     heading = f"{timings.quantity.capitalize()} over time"
@@ -172,8 +179,11 @@ def _bound(run: Run, slowest_ns: float, unit_ns: float) -> list[dict[str, Any]]:
     return [
         {
             "type": "line",
-            "xref": "paper", "x0": 0, "x1": 1,
-            "y0": bound_ns / unit_ns, "y1": bound_ns / unit_ns,
+            "xref": "paper",
+            "x0": 0,
+            "x1": 1,
+            "y0": bound_ns / unit_ns,
+            "y1": bound_ns / unit_ns,
             "line": {"color": BAD, "width": 1, "dash": "dash"},
             "label": label | {"font": {"color": BAD}},
         }

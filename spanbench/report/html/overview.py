@@ -22,10 +22,10 @@ from spanbench.report.html.page import (
     Tone,
 )
 from spanbench.report.summary import (
-    _headline,
-    _performance_rows,
     describe_accuracy,
     describe_scores,
+    headline,
+    performance_rows,
 )
 from spanbench.report.trace_summary import trace_rows
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
@@ -77,8 +77,8 @@ def result_section(run: Run, tree: SpanTree | None, trace_problem: str | None) -
         title = {"failed": "The run failed", "interrupted": "The run was interrupted"}
         blocks.append(Notice(title.get(run.status, "Why it is INVALID"), run.error, "bad"))
     rows = [
-        *(_performance_rows(run, run.performance) if run.performance else ()),
-        *(trace_rows(run.trace) if run.trace else ()),
+        *(performance_rows(run, run.performance) if run.performance else ()),
+        *trace_rows(run),
     ]
     # The terminal's warnings, in its words. Its reasons for INVALID are in the error above.
     blocks += [
@@ -118,15 +118,15 @@ def pass_facts(run: Run) -> list[Facts]:
     """The terminal's summary, line for line."""
     found = []
     if run.performance:
-        rows = _performance_rows(run, run.performance)
+        rows = performance_rows(run, run.performance)
         found.append(Facts("Scored pass", _pairs(rows), half_width=True))
     if run.trace:
-        found.append(Facts("Trace", _pairs(trace_rows(run.trace)), half_width=True))
+        found.append(Facts("Trace", _pairs(trace_rows(run)), half_width=True))
     return found
 
 
 def _scores(run: Run, performance: Performance) -> Iterator[Stat]:
-    score, meaning = _headline(run, performance)
+    score, meaning = headline(run, performance)
     tone: Tone = "good" if performance.valid else "bad"
     yield Stat(f"{setting(run, 'scenario')} score", score, meaning.strip(" ()"), tone)
     if has_latencies(run):

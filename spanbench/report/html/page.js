@@ -84,6 +84,9 @@ function template() {
   };
 }
 
+const NARROW_PIXELS = 640;
+const AXIS_PIXELS = 100;
+const CHARACTER_PIXELS = 5;
 const CONFIG = {
   displaylogo: false,
   modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
@@ -91,11 +94,33 @@ const CONFIG = {
   showTips: false,
 };
 
-function drawChart(chart) {
+/** Only where it fits: Plotly would measure each of a timeline's thousands of labels. */
+function fittingLabels(chart, trace, [from, to]) {
+  const pixelsPerUnit = (chart.clientWidth - AXIS_PIXELS) / (to - from);
+  return trace.hovertext.map((label, bar) => {
+    const visible = Math.min(trace.base[bar] + trace.x[bar], to) - Math.max(trace.base[bar], from);
+    return visible * pixelsPerUnit > CHARACTER_PIXELS * label.length ? label : "";
+  });
+}
+
+function relabel(chart) {
+  const text = chart.data.map((trace) => fittingLabels(chart, trace, chart.layout.xaxis.range));
+  return Plotly.restyle(chart, { text });
+}
+
+async function drawChart(chart) {
   const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
+  const { narrowLabels, isTimeline } = layout.meta ?? {};
+  const isNew = !chart.data;
+  if (narrowLabels && chart.clientWidth < NARROW_PIXELS) layout.yaxis.ticktext = narrowLabels;
+  if (isTimeline) {
+    const { range } = (chart.layout ?? layout).xaxis;
+    data.forEach((trace) => (trace.text = fittingLabels(chart, trace, range)));
+  }
   // The revision keeps the reader's zoom through a change of theme.
   const figure = withColours({ data, layout: { template: template(), uirevision: 1, ...layout } });
-  return Plotly.react(chart, figure.data, figure.layout, CONFIG);
+  await Plotly.react(chart, figure.data, figure.layout, CONFIG);
+  if (isTimeline && isNew) chart.on("plotly_relayout", () => relabel(chart));
 }
 
 /** The library is stored compressed, which makes the file less than half the size. */

@@ -43,7 +43,7 @@ def runs_page(runs: Sequence[Run]) -> Page:
             panel = panels.setdefault(section.title, {})
             if section.blocks:
                 panel[name] = [Paragraph(section.note)] * bool(section.note) + [*section.blocks]
-    note = "These were measured apart; `spanbench compare` tells a difference from noise."
+    note = "These were measured apart; spanbench compare tells a difference from noise."
     rows = [_run_row(name, run) for name, run in zip(names, runs, strict=True)]
     summary = Section("Runs", [Table("runs", "Results", _RUN_COLUMNS, rows, notes=[note])])
     merged = [Section(title, [Tabs(tabs)]) for title, tabs in panels.items() if tabs]

@@ -32,8 +32,14 @@ _HOST_BANDS = {
     "Garbage": ("gc",),
 }
 _COLOURS = {
-    "queue": SERIES[7], "block": SERIES[3], "layer": SERIES[0], "op": SERIES[2],
-    "launch": SERIES[5], "kernel": SERIES[1], "memcpy": SERIES[4], "memset": SERIES[6],
+    "queue": SERIES[7],
+    "block": SERIES[3],
+    "layer": SERIES[0],
+    "op": SERIES[2],
+    "launch": SERIES[5],
+    "kernel": SERIES[1],
+    "memcpy": SERIES[4],
+    "memset": SERIES[6],
     "gc": BAD,
 }
 
@@ -114,6 +120,8 @@ def _chart(tree: SpanTree, label: str, chosen: Mask) -> Chart:
         _bars(tree, placed, colour, first_ns, unit_ns) for colour, placed in by_colour.items()
     ]
     layout = {
+        # The page's script copies each bar's `hovertext` onto it, at any zoom where it fits.
+        "meta": {"isTimeline": True},
         "barmode": "overlay",
         "showlegend": False,
         "uniformtext": {"mode": "hide", "minsize": 11},
@@ -123,14 +131,15 @@ def _chart(tree: SpanTree, label: str, chosen: Mask) -> Chart:
             "ticktext": list(labels.values()),
             "ticklabelstandoff": 6,
             "range": [position - 0.75, -0.75],
-            "fixedrange": True, "showgrid": False, "zeroline": False,
+            "fixedrange": True,
+            "showgrid": False,
+            "zeroline": False,
         },
     }
     shown = [span for placed in by_colour.values() for span, _ in placed]
     note = _left_out(tree, chosen, shown)
     if len(trace_ids) == 1:
         note = f"Trace {tree.trace_id.texts[trace_ids[0]]}. {note}"
-    # Other queries may share the batch, so this is the length of its oldest query.
     title = f"{label}: {counted(int(chosen.sum()), 'span')} over {duration_ns(last_ns - first_ns)}"
     return Chart(title, traces, layout, note, int(_AXES_PX + _ROW_PX * position))
 
@@ -188,7 +197,7 @@ def _bars(
         "x": tree.duration_ns[spans] / unit_ns,
         "y": [position for _, position in placed],
         "width": 0.92,
-        "text": list(map(_label, names, tree.kind.at(spans))),
+        "hovertext": list(map(_label, names, tree.kind.at(spans))),
         "customdata": list(zip(names, details, strict=True)),
         "hovertemplate": "<b>%{customdata[0]}</b><br>%{customdata[1]}<extra></extra>",
         "textposition": "inside",
@@ -214,5 +223,5 @@ def _left_out(tree: SpanTree, chosen: Mask, shown: list[int]) -> str:
     return (
         f"Left out, as the shortest or most deeply nested: {counted(int(hidden.sum()), 'span')} of "
         f"at most {duration_ns(tree.duration_ns[hidden].max())}. "
-        "`spanbench export RUN --format chrome` has them all."
+        "spanbench export --format chrome gives them all."
     )
