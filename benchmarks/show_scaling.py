@@ -87,6 +87,7 @@ def _real_run(scratch: Path, level: str) -> Run:
         "digits-mlp",
         backend="pytorch",
         device="cpu",
+        threads=1,
         scenario="Server",
         qps=500,
         duration=0.2,

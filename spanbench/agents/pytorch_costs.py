@@ -11,47 +11,80 @@ from typing import Any
 import torch
 
 from spanbench.agents.base import Predict, private_api
-from spanbench.agents.kineto_events import host_events, kineto_profile
+from spanbench.agents.kineto_events import HostEvent, host_events, kineto_profile
 from spanbench.datasets.base import Array
 from spanbench.tracer.allocations import Allocation, memory_attributes
 from spanbench.tracer.recording import Attributes
+from spanbench.tracer.tree import NO_PARENT
 
 _MEMORY = "[memory]"
 
 BatchShape = tuple[tuple[int, ...], ...]
-Occurrence = tuple[str, str, int]
-"""An operator's name and shapes, and which such operator of its call it is."""
+_Place = tuple[int, str, str, int]
+"""The number of an operator's parent's place; its name and shapes; and which such child it is."""
 
 
 class OperatorCosts:
     def __init__(self, predict: Predict) -> None:
         self._predict = predict
         self._examples: dict[BatchShape, Sequence[Array]] = {}
-        self._costs: dict[BatchShape, dict[Occurrence, Attributes]] = {}
+        self._costs: dict[object, dict[int, Attributes]] = {}
+        self._places: dict[_Place, int] = {}
 
     def remember(self, shape: BatchShape, inputs: Sequence[Array]) -> None:
-        self._examples.setdefault(shape, inputs)
+        """The latest, which is a real batch where the first may be a probe's."""
+        self._examples[shape] = inputs
 
-    def of(self, shape: BatchShape) -> dict[Occurrence, Attributes]:
+    def of(self, shape: BatchShape) -> dict[object, Attributes]:
         if shape not in self._costs:
             with kineto_profile(with_flops=True, profile_memory=True) as profile:
                 self._predict(self._examples[shape])
-            self._costs[shape] = costs_in(profile)
+            operators = [event for event in host_events(profile) if event.name != _MEMORY]
+            found, seen = memory_attributes(operators, _allocations(profile)), Counter()
+            self._costs[shape] = costs = {}
+            for number, event in enumerate(operators):
+                seen[event.name, event.shapes] += 1
+                flops = {"op.flops": event.flops} if event.flops else {}
+                key = (event.name, event.shapes, seen[event.name, event.shapes])
+                costs[key] = tuple((flops | found.get(number, {})).items())
         return self._costs[shape]
 
+    def of_call(self, shape: BatchShape, operators: Sequence[HostEvent]) -> list[Attributes]:
+        """For each operator of one traced call, given in order of start."""
+        inputs = self._examples[shape]
+        # The layout of its inputs decides which operators a convolution runs.
+        layout = (shape, *(array.strides for array in inputs))
+        if layout not in self._costs:
+            self._costs[layout] = self._measure(inputs)
+        return [self._costs[layout].get(place, ()) for place in self._places_of(operators)]
 
-def costs_in(profile: Any) -> dict[Occurrence, Attributes]:
-    """From a finished profile of one call, made with `with_flops` and `profile_memory`."""
-    operators = [event for event in host_events(profile) if event.name != _MEMORY]
-    memory = memory_attributes(operators, _allocations(profile))
-    seen: Counter[tuple[str, str]] = Counter()
-    costs: dict[Occurrence, Attributes] = {}
-    for number, event in enumerate(operators):
-        seen[event.name, event.shapes] += 1
-        flops = {"op.flops": event.flops} if event.flops else {}
-        occurrence = (event.name, event.shapes, seen[event.name, event.shapes])
-        costs[occurrence] = tuple((flops | memory.get(number, {})).items())
-    return costs
+    def _measure(self, inputs: Sequence[Array]) -> dict[int, Attributes]:
+        with kineto_profile(with_flops=True, profile_memory=True) as profile:
+            self._predict(inputs)
+        operators = [event for event in host_events(profile) if event.name != _MEMORY]
+        found = memory_attributes(operators, _allocations(profile))
+        costs: dict[int, Attributes] = {}
+        for number, place in enumerate(self._places_of(operators)):
+            flops = {"op.flops": count} if (count := operators[number].flops) else {}
+            costs[place] = tuple((flops | found.get(number, {})).items())
+        return costs
+
+    def _places_of(self, operators: Sequence[HostEvent]) -> list[int]:
+        """A number for each operator that is the same in every call.
+
+        It follows the tree, so an operator that only one call runs shifts no costs but those of
+        its like-named siblings. Most allocations are an `aten::empty`, which has no shapes.
+        """
+        places: list[int] = []
+        seen: Counter[tuple[int, str, str]] = Counter()
+        around: list[tuple[int, int]] = []
+        for event in operators:
+            while around and around[-1][0] < event.end_ns:
+                around.pop()
+            seen[kin := (around[-1][1] if around else NO_PARENT, event.name, event.shapes)] += 1
+            places.append(self._places.setdefault((*kin, seen[kin]), len(self._places)))
+            around.append((event.end_ns, places[-1]))
+        return places
 
 
 def _allocations(profile: Any) -> list[Allocation]:

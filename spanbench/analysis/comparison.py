@@ -146,7 +146,7 @@ def _pair(baseline: _Side, candidate: _Side, interleaved: bool, pair_count: int)
     else:
         estimate = unpaired_ratio(baseline.valid_ns, candidate.valid_ns, pair_count)
         too_few = f"too few repeats to judge: each needs {MIN_ROUNDS} that are VALID;"
-        too_few += " make them with `spanbench run --repeat 5`"
+        too_few += " make them with run --repeat 5"
     winner = {"faster": candidate, "slower": baseline}.get(estimate.verdict)
     why = None
     if _unlike_loads(baseline.run, candidate.run):

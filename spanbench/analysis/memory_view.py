@@ -50,7 +50,7 @@ def memory_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
     if peaks_bytes[0] is not None:
         notes.append(
             "Peak is how far memory in use rose above its level on entry, so it shows a spike that "
-            "was freed again. Both come from an extra, untimed call, and count only tensors."
+            "was freed again. Both count only the framework's own allocator."
         )
     heading = "Layer" if by_layer else "Operator"
     return Table(

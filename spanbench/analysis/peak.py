@@ -47,7 +47,7 @@ def read_probe(run: Run) -> Probe:
     return Probe(
         setting(run, "qps"),
         performance.valid,
-        _kept_up(run, performance.queries),
+        performance.valid and _kept_up(run, performance.queries),
         performance.latency_ns,
         performance.mean_batch_size,
         confirming=bool(setting(run, "confirming")),

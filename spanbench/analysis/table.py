@@ -35,6 +35,8 @@ class Column:
     unit: Unit = Unit.TEXT
     optional: bool = False
     """A terminal that is too narrow leaves these out, the last one first."""
+    is_list: bool = False
+    """Of words that are of no use in part, such as ids. The terminal shows those that fit."""
 
 
 @dataclass(frozen=True)

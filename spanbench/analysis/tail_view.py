@@ -38,7 +38,7 @@ _COLUMNS = (
     Column("median_ns", "Median", Unit.NS),
     Column("behind_ns", "Behind", Unit.NS, optional=True),
     Column("queries", "Queries", Unit.COUNT, optional=True),
-    Column("trace_ids", "Trace ids", optional=True),
+    Column("trace_ids", "Trace ids", optional=True, is_list=True),
 )
 
 

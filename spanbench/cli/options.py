@@ -12,11 +12,12 @@ _DATA = "Data"
 _LOAD = "Load"
 _SERVING = "Serving"
 _TRACE = "Trace"
-_CONTENDERS = "Contenders"
+_CONTENDERS = None
+"""No panel of their own, so that help shows them first."""
 _OUTPUT = "Output and limits"
 
 
-def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+def _option(panel: str | None, metavar: str | None, text: str, *names: str) -> Any:
     return typer.Option(
         *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False
     )

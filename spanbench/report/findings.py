@@ -1,12 +1,13 @@
 """What matters most in a run, in plain words: each finding has its number and what to try."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 from rich.console import Console
-from rich.padding import Padding
+from rich.table import Table as Grid
 from rich.text import Text
 
 from spanbench.analysis.grouping import MODEL, NO_LAYER
@@ -17,13 +18,13 @@ from spanbench.analysis.table import Column, Table, Unit
 from spanbench.analysis.tail_view import BATCH_SIZE
 from spanbench.analysis.views import Group, View, describe_source, view
 from spanbench.report.console import print_wrapped, printable
-from spanbench.report.units import duration_ns, percent, size_bytes
+from spanbench.report.units import duration_ns, percent, significant, size_bytes
+from spanbench.store.result import Result
 from spanbench.store.run_folder import Run
 
 MOST = 5
 _NAME_LENGTH = 80
 _SPIKE_BYTES = 50e6
-_LESS_WAITING = "Lower --qps, or raise --max-batch-size or --workers."
 _LESS_GARBAGE = (
     "Make fewer Python objects in each call, or call gc.freeze() once the model is built."
 )
@@ -97,9 +98,13 @@ def print_findings(console: Console, table: Table) -> None:
         print_wrapped(console, Text(table.source, "dim"))
     for number, row in enumerate(table.rows, start=1):
         console.print()
-        print_wrapped(console, Padding.indent(Text(f"{number}. {printable(row['finding'])}"), 2))
+        lines = Grid.grid(padding=(0, 1))
+        lines.add_column(no_wrap=True)
+        lines.add_column(overflow="fold")
+        lines.add_row(f"  {number}.", Text(printable(row["finding"])))
         more = f" See --by {row['view']}." if row["view"] else ""
-        print_wrapped(console, Padding.indent(Text(row["advice"] + more, "dim"), 5))
+        lines.add_row("", Text(row["advice"] + more, "dim"))
+        print_wrapped(console, lines)
     if table.rows and table.notes:
         console.print()
     for note in table.notes:
@@ -114,12 +119,10 @@ def _named(name: str) -> str:
     return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
 
 
-def _waiting_advice(run_delay_ms: object) -> str:
-    return (
-        "Lower --max-batch-delay-ms or --qps, or raise --workers."
-        if run_delay_ms
-        else _LESS_WAITING
-    )
+def _waiting_advice(result: Result) -> str:
+    if (delay := result.config.get("max_batch_delay_ms")) and delay.value:
+        return "Lower --max-batch-delay-ms or --qps, or raise --workers."
+    return "Lower --qps, or raise --max-batch-size or --workers."
 
 
 def _scored_waiting(run: Run) -> Iterator[Finding]:
@@ -128,9 +131,8 @@ def _scored_waiting(run: Run) -> Iterator[Finding]:
             f"In the scored pass, each batch's oldest query spent {percent(share)} of its latency "
             "in the queue."
         )
-        delay = run.config.get("max_batch_delay_ms")
         by = View.STAGE if run.trace else None
-        yield _share(text, _waiting_advice(delay and delay.value), share, by, scale=2)
+        yield _share(text, _waiting_advice(run), share, by, scale=1.1)
 
 
 def _stages(tree: SpanTree, views: _Views) -> Iterator[Finding]:
@@ -149,23 +151,21 @@ def _tail(tree: SpanTree, views: _Views) -> Iterator[Finding]:
         return
     row, ratio = table.rows[0], slow_ns / median_ns
     text = (
-        f"The slowest 1% of queries take {duration_ns(slow_ns)}, {ratio:.1f} times the median's "
+        f"The slowest 1% of queries take {duration_ns(slow_ns)}, {significant(ratio)} times the median's "
         f"{duration_ns(median_ns)}"
     )
-    cause = {QUEUE: "queueing", BATCH_SIZE: "larger batches"}.get(row["name"], _named(row["name"]))
-    cause = f"{row['kind']} {cause}" if row["kind"] in ("layer", "block") else cause
-    advice = {
-        QUEUE: _waiting_advice(float(tree.setting("max_batch_delay_ms") or 0)),
-        BATCH_SIZE: "Lower --max-batch-size, or raise --workers.",
-        GC: _LESS_GARBAGE,
-    }.get(row["name"], "Look there for work that only some calls do: a cache miss, a lock or I/O.")
-    if row["share"] >= 0.5:
-        text += f"; {cause} accounts for {percent(row['share'])} of the difference."
+    place = f"{row['kind']} {row['name']}" if row["kind"] in ("layer", "block") else row["name"]
+    cause, advice = {
+        QUEUE: ("queueing", _waiting_advice(tree.result)),
+        BATCH_SIZE: (BATCH_SIZE, "Lower --max-batch-size, or raise --workers."),
+        GC: (GC, _LESS_GARBAGE),
+    }.get(place, (_named(place), "Look there for work that only some calls do, a lock or I/O."))
+    if (share := min(1, row["share"])) >= 0.5:
+        text += f"; {cause} accounts for {percent(share)} of the difference."
     else:
         text += ", with no one cause."
         advice = "Check that nothing else was running on the machine."
-    weight = (1 - 1 / ratio) * min(1, row["share"])
-    yield Finding(text, advice, ratio, Unit.RATIO, View.TAIL, weight)
+    yield Finding(text, advice, ratio, Unit.RATIO, View.TAIL, (1 - 1 / ratio) * share)
 
 
 def _layer(tree: SpanTree, views: _Views) -> Iterator[Finding]:
@@ -175,16 +175,18 @@ def _layer(tree: SpanTree, views: _Views) -> Iterator[Finding]:
     else:
         rows, by, whole = views(View.LAYER).rows, View.LAYER, "model time"
     rows = [row for row in rows if row["name"] not in (MODEL, NO_LAYER)]
-    if len(rows) > 1 and (share := rows[0]["share"]) and share >= 0.15:
-        yield _share(
-            f"Layer {_named(rows[0]['name'])} takes {percent(share)} of {whole}.", advice, share, by
-        )
-    elif rows and not tree.on_accelerator:
-        row = views(View.LAYER, Group.TYPE).rows[0]
-        if (share := row["share"]) and share >= 0.3:
-            text = f"{_named(row['name'])} layers take {percent(share)} of model time together."
-            advice = "No one layer stands out; try a lower --dtype or another --backend."
-            yield _share(text, advice, share, View.LAYER, scale=0.8)
+    if len(rows) > 1 and (share := rows[0]["share"] or 0) >= 0.15:
+        text = f"Layer {_named(rows[0]['name'])} takes {percent(share)} of {whole}."
+        yield _share(text, advice, share, by)
+        return
+    by_type: defaultdict[str, float] = defaultdict(float)
+    for row in filter(lambda row: row.get("type"), rows):
+        by_type[row["type"]] += row["share"] or 0
+    kind = max(by_type, key=by_type.__getitem__, default="")
+    if len(rows) > 1 and (share := by_type[kind]) >= 0.3:
+        text = f"{_named(kind)} layers take {percent(share)} of model time together."
+        advice = "No one layer stands out; try a lower --dtype or another --backend."
+        yield _share(text, advice, share, View.LAYER, scale=0.8)
 
 
 def _block(tree: SpanTree, views: _Views) -> Iterator[Finding]:

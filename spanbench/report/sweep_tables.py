@@ -106,7 +106,7 @@ def best_table(sweep: SweepResults) -> Table | None:
     elif "max_latency_ms" not in sweep.state.axes:
         notes.append("--max-latency-ms picks the best setting under a bound.")
     if any(row.get("close") for row in rows):
-        notes.append("Each cell ran once; `spanbench compare` tells close settings apart.")
+        notes.append("Each cell ran once; spanbench compare tells close settings apart.")
     return Table("best", title, columns, rows, notes=notes)
 
 

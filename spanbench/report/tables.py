@@ -123,6 +123,9 @@ def _fit(cells: dict[Column, list[str]], room: int) -> dict[Column, int]:
     widths = {c: max(map(cell_len, [c.title, *texts])) for c, texts in cells.items()}
 
     def needed(column: Column) -> int:
+        if column.is_list:
+            words = [column.title, *" ".join(cells[column]).split()]
+            return max(map(cell_len, words))
         limit = _NAME_WIDTH if column == next(iter(widths)) else _TEXT_WIDTH
         return min(widths[column], limit) if column.unit is Unit.TEXT else widths[column]
 
@@ -143,7 +146,10 @@ def _fit(cells: dict[Column, list[str]], room: int) -> dict[Column, int]:
 def _line(texts: dict[Column, str], widths: dict[Column, int], style: str = "") -> Text:
     parts = []
     for column, width in widths.items():
-        text = _shortened(texts[column], width)
+        text = texts[column]
+        while column.is_list and cell_len(text) > width:
+            text = text.rpartition(" ")[0]
+        text = _shortened(text, width)
         padding = " " * (width - cell_len(text))
         parts.append(text + padding if column.unit is Unit.TEXT else padding + text)
     return Text(_GAP.join(parts).rstrip(), style)

@@ -1,7 +1,6 @@
 """A sweep folder: `sweep.json`, which says how far it has got, and a run folder for each cell."""
 
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,7 @@ from pydantic import BaseModel, Field, JsonValue
 from spanbench.errors import InputError, RunError
 from spanbench.store.atomic import replacing
 from spanbench.store.cache import fingerprint
-from spanbench.store.run_folder import read_versioned
+from spanbench.store.run_folder import read_versioned, result_json
 
 FORMAT_VERSION = 1
 STATE = "sweep.json"
@@ -109,7 +108,7 @@ def _is_unused(folder: Path) -> bool:
 def write_state(folder: Path, state: SweepState) -> None:
     try:
         with replacing(folder / STATE) as partial, partial.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(state.model_dump(), indent=2) + "\n")
+            file.write(result_json(state))
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:

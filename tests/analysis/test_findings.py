@@ -15,6 +15,12 @@ def test_an_even_model_has_no_findings(tmp_path):
     assert found_in(tmp_path, *even) == []
 
 
+def test_many_small_layers_of_one_type_are_one_finding(tmp_path):
+    layers = [layer(str(n), n, n + 1, layer_type="Conv" if n < 6 else f"T{n}") for n in range(10)]
+    (found,) = found_in(tmp_path, predict(0, 10, *layers))
+    assert found.text == "Conv layers take 60.0% of model time together."
+
+
 def test_the_five_weightiest_are_kept_each_with_its_number(tmp_path):
     spike = {"op_allocated_bytes": 3 * 10**8, "op_in_use_bytes": 0, "op_peak_bytes": 3 * 10**8}
     model = predict(

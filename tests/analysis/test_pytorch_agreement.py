@@ -106,3 +106,24 @@ def test_a_spike_freed_within_its_layer_has_a_peak_below_what_it_allocates(recor
     assert memory["1"] == (0, 16_000_000 + FEATURE_BYTES)
     assert found.figure("call_peak_bytes") == 16_000_000 + 2 * FEATURE_BYTES
     assert cells(table(recorded[0], "memory", "op"), "peak_bytes")["aten::ones"] == 8_000_000
+
+
+def test_an_operator_that_only_the_extra_call_runs_shifts_no_allocations():
+    import torch
+
+    from spanbench.agents.kineto_events import host_events, kineto_profile
+    from spanbench.agents.pytorch_costs import OperatorCosts
+
+    def predict(inputs):
+        # This copies only an input that is laid out in another order.
+        torch.from_numpy(inputs[0]).contiguous()
+        return [torch.zeros(10), torch.ones(1000)]
+
+    with kineto_profile() as profile:
+        predict([IMAGES])
+    costs, operators = OperatorCosts(predict), host_events(profile)
+    costs.remember((IMAGES.shape,), [np.asfortranarray(IMAGES)])
+    found = [
+        dict(each).get("op.allocated_bytes") for each in costs.of_call((IMAGES.shape,), operators)
+    ]
+    assert list(filter(None, found)) == [40, 4000]

@@ -86,6 +86,12 @@ def test_a_narrow_terminal_cuts_names_in_the_middle_and_never_a_number():
     assert lines[7].startswith("No room for Shapes")
 
 
+def test_ids_are_shown_whole_or_not_at_all():
+    columns = [Column("name", "Cause"), Column("ids", "Ids", optional=True, is_list=True)]
+    table = Table("tail", "Tail", columns, [{"name": "queue", "ids": f"{'a' * 32} {'b' * 32}"}])
+    assert screen(table, width=60).splitlines()[-1] == f"queue  {'a' * 32}"
+
+
 @pytest.mark.parametrize(
     ("value", "unit", "text"),
     [

@@ -31,6 +31,10 @@ def make():
         return x
     return model
 
+def kills_its_worker():
+    os.kill(os.getppid(), 9)
+    time.sleep(60)
+
 def reads_a_file():
     (Path(__file__).parent / "weights.bin").read_bytes()
 """
@@ -119,6 +123,7 @@ def main():
     client = "ray://127.0.0.1:10001"
     seen["client"] = start_sweep(client, "client", "make", "--vary", "length=5").wait()
     seen["lacking"] = start_sweep("auto", "lacking", "reads_a_file", "--vary", "length=1").wait()
+    seen["fatal"] = start_sweep("auto", "fatal", "kills_its_worker", "--vary", "length=1").wait()
     seen["no_gpu"] = start_sweep("auto", "no_gpu", "make", "--vary", "device=cpu,cuda").wait()
 
     Path("hold").touch()

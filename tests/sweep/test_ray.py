@@ -95,6 +95,11 @@ def test_a_file_that_was_not_sent_is_explained(folder, seen):
     assert "FileNotFoundError" in (folder / log).read_text()
 
 
+def test_a_cell_that_always_loses_its_worker_is_given_up(folder, seen):
+    cell = cells_of(folder / "fatal")["1"]
+    assert (seen["fatal"], cell["status"], len(cell["lost_on"])) == (1, "failed", 3)
+
+
 def test_cells_that_no_node_can_run_are_refused(folder, seen):
     assert seen["no_gpu"] == 2
     assert "no node of the cluster has a GPU" in (folder / "no_gpu.err").read_text()

@@ -26,6 +26,8 @@ from spanbench.report.units import duration_ns, format_cell, significant
 
 MAX_HEAT_MAPS = 24
 MAX_OPERATOR_BARS = 60
+_INK = "#16191d"
+"""A map's colours are light in both themes, so that its numbers can be read."""
 _ROW_PX, _AXES_PX = 44, 100
 
 
@@ -39,10 +41,10 @@ class Metric:
 
 
 METRICS = (
-    Metric("samples_per_second", "Samples/s", Unit.NUMBER, ("#e3f2e8", "#17693a")),
-    Metric("p99_ns", "p99 latency", Unit.NS, ("#fdeede", "#a8430b")),
-    Metric("p50_ns", "p50 latency", Unit.NS, ("#fdeede", "#a8430b")),
-    Metric("peak_memory_bytes", "Peak memory", Unit.BYTES, ("#e6eefa", "#1d4c96")),
+    Metric("samples_per_second", "Samples/s", Unit.NUMBER, ("#e3f2e8", "#6fc690")),
+    Metric("p99_ns", "p99 latency", Unit.NS, ("#fdeede", "#f2a068")),
+    Metric("p50_ns", "p50 latency", Unit.NS, ("#fdeede", "#f2a068")),
+    Metric("peak_memory_bytes", "Peak memory", Unit.BYTES, ("#e6eefa", "#86aeea")),
 )
 
 
@@ -94,7 +96,7 @@ def _heat_map(
         "text": [[_written(cell, metric) if cell.speed else "" for cell in row] for row in grid],
         "customdata": [[describe_values(cell.values) for cell in row] for row in grid],
         "texttemplate": "%{text}",
-        "textfont": {"size": 13},
+        "textfont": {"size": 13, "color": _INK},
         "hovertemplate": "%{customdata}: %{text}<extra></extra>",
         "hoverongaps": False,
         "colorscale": list(enumerate(metric.colours)),
@@ -165,8 +167,8 @@ def frontier_chart(sweep: SweepResults) -> Chart:
                 }
             )
     layout: dict[str, Any] = {
-        "xaxis": axis(f"p99 latency ({unit})", type="log"),
-        "yaxis": axis("samples/s", type="log"),
+        "xaxis": axis(f"p99 latency ({unit})", type="log", minorloglabels="complete"),
+        "yaxis": axis("samples/s", type="log", minorloglabels="complete"),
         "showlegend": len(workloads) > 1,
     }
     note = "Lines join the settings that no other beats on both counts. A star is the best"
@@ -194,7 +196,7 @@ def operators_chart(sweep: SweepResults) -> Chart:
     for of_cell in shares:
         totals.update(of_cell)
     series = {
-        shortened(name): [100 * of_cell[name] if name in of_cell else None for of_cell in shares]
+        name: [100 * of_cell[name] if name in of_cell else None for of_cell in shares]
         for name, _ in totals.most_common(len(SERIES))
     }
     return bar_chart(
