@@ -11,9 +11,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .PHONY: demo install lint format test test-fast test-full test-gpu bench jaeger constraints
 
 demo: $(VENV)/.demo
-	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3
+	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3 --trace-level library
 	@echo
-	@$(BIN)/spanbench run digits-mlp --backend onnxruntime --mode both --duration 3
+	@$(BIN)/spanbench compare digits-mlp --backend pytorch --backend onnxruntime
 
 install: $(VENV)/.dev
 	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh install

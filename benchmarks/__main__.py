@@ -5,9 +5,13 @@ import sys
 from rich.table import Table
 
 from benchmarks.agent_overhead import agents
+from benchmarks.comparisons import compare_controls, compare_planted
 from benchmarks.harness_overhead import offline, single_stream
 from benchmarks.layer_tracing import layer_tracing
+from benchmarks.log_scoring import log_scoring
 from benchmarks.operator_tracing import operator_tracing
+from benchmarks.peak_rate import peak_rate
+from benchmarks.show_scaling import show_scaling
 from benchmarks.span_volume import million_spans
 from spanbench.errors import unknown_name
 from spanbench.report.console import make_console
@@ -15,7 +19,12 @@ from spanbench.workflows.environment import describe_environment
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (single_stream, offline, layer_tracing, operator_tracing, million_spans, agents)
+    for each in (
+        *(single_stream, offline, agents),
+        *(layer_tracing, operator_tracing, million_spans),
+        *(log_scoring, show_scaling),
+        *(compare_controls, compare_planted, peak_rate),
+    )
 }
 
 

@@ -89,7 +89,7 @@ class XlaProfiler:
 
         copy.__name__ = f"spanbench_{len(self._by_name)}"
         # A command buffer is a CUDA graph, which hides its operators. The kernels stay the same.
-        options = {"xla_gpu_enable_command_buffer": ""} if self._on_gpu else None
+        options: Any = {"xla_gpu_enable_command_buffer": ""} if self._on_gpu else None
         program = jax.jit(copy).lower(self._parameters, *inputs).compile(compiler_options=options)
         self._by_name[f"jit_{copy.__name__}"] = (thread, program)
         return program

@@ -35,20 +35,6 @@ class OperatorCosts:
         """The latest, which is a real batch where the first may be a probe's."""
         self._examples[shape] = inputs
 
-    def of(self, shape: BatchShape) -> dict[object, Attributes]:
-        if shape not in self._costs:
-            with kineto_profile(with_flops=True, profile_memory=True) as profile:
-                self._predict(self._examples[shape])
-            operators = [event for event in host_events(profile) if event.name != _MEMORY]
-            found, seen = memory_attributes(operators, _allocations(profile)), Counter()
-            self._costs[shape] = costs = {}
-            for number, event in enumerate(operators):
-                seen[event.name, event.shapes] += 1
-                flops = {"op.flops": event.flops} if event.flops else {}
-                key = (event.name, event.shapes, seen[event.name, event.shapes])
-                costs[key] = tuple((flops | found.get(number, {})).items())
-        return self._costs[shape]
-
     def of_call(self, shape: BatchShape, operators: Sequence[HostEvent]) -> list[Attributes]:
         """For each operator of one traced call, given in order of start."""
         inputs = self._examples[shape]
@@ -61,7 +47,7 @@ class OperatorCosts:
     def _measure(self, inputs: Sequence[Array]) -> dict[int, Attributes]:
         with kineto_profile(with_flops=True, profile_memory=True) as profile:
             self._predict(inputs)
-        operators = [event for event in host_events(profile) if event.name != _MEMORY]
+        operators = host_events(profile)
         found = memory_attributes(operators, _allocations(profile))
         costs: dict[int, Attributes] = {}
         for number, place in enumerate(self._places_of(operators)):

@@ -2,7 +2,6 @@
 
 import threading
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,22 +71,31 @@ class KinetoProfiler:
         events = [event for event in events if event.name != _CLOCK_MARK]
         starts_ns = to_our_clock([event.start_ns for event in events])
         ends_ns = to_our_clock([event.end_ns for event in events])
-        seen: Counter[object] = Counter()
+        costs = self._costs_of(events, starts_ns)
         operators = []
-        for event, start_ns, end_ns in zip(events, starts_ns, ends_ns, strict=True):
+        for event, start_ns, end_ns, cost in zip(events, starts_ns, ends_ns, costs, strict=True):
             attributes: Attributes = (("op.type", event.name),)
             if event.shapes:
                 attributes += (("op.input_shapes", event.shapes),)
-            calls = self._calls.get(event.thread, [])
-            moment_ns = start_ns - wall_clock_offset_ns()
-            if number := bisect_right(calls, moment_ns, key=lambda call: call.marks_ns[0]):
-                seen[place := (event.thread, number, event.name, event.shapes)] += 1
-                costs = self._costs.of(calls[number - 1].shape)
-                attributes += costs.get((event.name, event.shapes, seen[place]), ())
             operators.append(
-                Operator(event.name, event.thread, start_ns, end_ns, 0, (), attributes)
+                Operator(event.name, event.thread, start_ns, end_ns, 0, (), attributes + cost)
             )
         return Capture(operators, untimed, gpu)
+
+    def _costs_of(self, events: Sequence[HostEvent], starts_ns: list[int]) -> list[Attributes]:
+        rows_by_call: dict[tuple[int, int], list[int]] = {}
+        for row, (event, start_ns) in enumerate(zip(events, starts_ns, strict=True)):
+            calls = self._calls.get(event.thread, [])
+            moment_ns = start_ns - wall_clock_offset_ns()
+            if begun := bisect_right(calls, moment_ns, key=lambda call: call.marks_ns[0]):
+                rows_by_call.setdefault((event.thread, begun - 1), []).append(row)
+        costs: list[Attributes] = [()] * len(events)
+        for (thread, number), rows in rows_by_call.items():
+            shape = self._calls[thread][number].shape
+            found = self._costs.of_call(shape, [events[row] for row in rows])
+            for row, cost in zip(rows, found, strict=True):
+                costs[row] = cost
+        return costs
 
     def _device_events(self, to_our_clock: _ClockMap) -> tuple[GpuCapture, int]:
         """Through a file, since only there does Kineto give grids, registers and bytes."""

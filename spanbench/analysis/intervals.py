@@ -93,5 +93,6 @@ class Cover:
 
     def _until(self, moment: Ints) -> Ints:
         last = np.maximum(np.searchsorted(self._start, moment, side="right") - 1, 0)
-        inside: Ints = np.clip(moment - self._start[last], 0, self._lengths[last])
-        return inside + self._before[last]
+        inside = np.clip(moment - self._start[last], 0, self._lengths[last])
+        covered: Ints = inside + self._before[last]
+        return covered

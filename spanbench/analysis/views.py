@@ -97,7 +97,7 @@ def view(tree: SpanTree, by: View, group: Group | None = None, depth: int | None
     table = _RECIPES[by].make(tree, check_options(by, group, depth), depth)
     notes = list(table.notes)
     if (trace := tree.result.trace) and trace.dropped:
-        notes.append(f"Recording stopped at its cap; {trace.dropped:,} later spans are not here.")
+        notes.append(f"{trace.dropped:,} spans were dropped while recording, and are not here.")
     return replace(table, source=describe_source(tree.result), notes=notes)
 
 

@@ -25,7 +25,9 @@ def doctor(
 ) -> None:
     """Say which backends, devices and trace levels work here, and why the others do not."""
     if selftest and (backends or device):
-        raise InputError("--selftest runs on PyTorch, and chooses its device; drop --backend and --device")
+        raise InputError(
+            "--selftest runs on PyTorch, and chooses its device; drop --backend and --device"
+        )
     if selftest:
         from spanbench.cli.selftest import selftest as run_selftest
 

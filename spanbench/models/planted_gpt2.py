@@ -31,8 +31,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.ln_1(x))
-        change: Tensor = self.mlp(self.ln_2(x))
-        return x + change
+        x = x + self.mlp(self.ln_2(x))
+        return x
 
 
 class Gpt2(nn.Module):

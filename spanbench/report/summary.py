@@ -54,8 +54,7 @@ def print_summary(console: Console, run: Run) -> None:
         rows += performance_rows(run, run.performance)
     if run.accuracy:
         rows.append(("Accuracy", describe_accuracy(run.accuracy)))
-    if run.trace:
-        rows += trace_rows(run.trace)
+    rows += trace_rows(run)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
@@ -157,7 +156,3 @@ def describe_accuracy(accuracy: Accuracy) -> Text:
         minimum = describe_scores({target.metric: target.minimum})
         text.append_tokens([("; ", None), verdict, (f" its target of {minimum}", None)])
     return text
-
-
-# Until report/html/overview.py imports the public names.
-_headline, _performance_rows = headline, performance_rows

@@ -31,10 +31,10 @@ _COUNTERS = {
 _COUNTER_GROUPS = {"cpu": ("CPU counters", "per batch, whole process"), "gpu": ("GPU", "whole GPU")}
 
 
-def trace_rows(result: Result | Trace) -> Iterator[Row]:
-    if (trace := result if isinstance(result, Trace) else result.trace) is None:
+def trace_rows(result: Result) -> Iterator[Row]:
+    if (trace := result.trace) is None:
         return
-    source = "" if isinstance(result, Trace) else _source(result, trace)
+    source = _source(result, trace)
     yield "Trace", f"{counted(trace.spans, 'span')} at level {trace.level}{source}"
     if cost := trace.overhead:
         interval = f"95% interval {cost.low:.3f} to {cost.high:.3f}"

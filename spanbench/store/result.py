@@ -21,8 +21,9 @@ class Environment(BaseModel):
     host: str
     os: str
     cpu: str
-    cpu_count: int
-    memory_bytes: int
+    cpu_count: int | None
+    """Like the memory, unknown for an imported trace."""
+    memory_bytes: int | None
     gpu: str | None = None
     threads: int | None = None
     versions: dict[str, str]

@@ -90,7 +90,9 @@ def test_a_long_run_is_thinned_without_losing_its_one_spike(real_run):
 
 
 def test_a_query_of_several_batches_is_one_point_but_offline_shows_batches(real_run):
-    issued, start, end = (MS * np.array(t) for t in ([0, 0, 20, 20], [0, 4, 20, 25], [4, 9, 25, 27]))
+    issued, start, end = (
+        MS * np.array(t) for t in ([0, 0, 20, 20], [0, 4, 20, 25], [4, 9, 25, 27])
+    )
     run = with_batches(real_run, "MultiStream", issued, start, end)
     assert titled(run, "Latency over time").traces[0]["y"].tolist() == [9, 7]
     run = with_batches(real_run, "Offline", 0 * issued, start, end)
@@ -111,7 +113,10 @@ def test_a_timeline_stacks_what_nests_and_gives_each_stream_a_row(tmp_path):
     def kernel(name, start, end, stream):
         return span("kernel", name, start * MS, end * MS, gpu_device=0, gpu_stream=stream)
 
-    launches = launch(MS, 2 * MS, kernel("k1", 3, 9, 7)), launch(2 * MS, 3 * MS, kernel("k2", 4, 6, 8))
+    launches = (
+        launch(MS, 2 * MS, kernel("k1", 3, 9, 7)),
+        launch(2 * MS, 3 * MS, kernel("k2", 4, 6, 8)),
+    )
     layers = layer("outer", 0, 4 * MS, layer("inner", MS, 3 * MS, op("mm", MS, 3 * MS, *launches)))
     run = stored(tmp_path / "run", predict(0, 10 * MS, layers))
 
