@@ -46,7 +46,7 @@ def host_events(profile: Any) -> list[HostEvent]:
 
 def _is_operator(event: Any) -> bool:
     return (
-        event.device_type() == torch.autograd.DeviceType.CPU
+        event.device_type().name == "CPU"
         # CUPTI's own overheads are on no thread.
         and event.device_resource_id() != 0
         # A `record_function` is recorded at every level, so Kineto's would be a second copy.

@@ -182,7 +182,7 @@ def _profiled(run: Callable[[], object], device: torch.device) -> list[_Timed]:
     with profiler(use_kineto=True, use_device="cuda" if on_gpu else None) as profile:
         run()
     events = sorted(profile.kineto_results.events(), key=lambda e: (e.start_ns(), -e.end_ns()))
-    on_host = [event for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
+    on_host = [event for event in events if event.device_type().name == "CPU"]
     outermost: list[_Timed] = []
     for event in on_host:
         is_node = event.name().startswith(_NODE_EVENT)
@@ -204,7 +204,7 @@ def _add_kernel_times(outermost: list[_Timed], on_host: list[Any], events: list[
     }
     unlaunched = _Timed("kernels of no recorded operator", None, 0, 0, 0)
     for event in events:
-        if event.device_type() != torch.autograd.DeviceType.CPU and not event.is_user_annotation():
+        if event.device_type().name != "CPU" and not event.is_user_annotation():
             moment_ns = started_ns.get(event.linked_correlation_id(), 0)
             after = bisect_right(outermost, moment_ns, key=lambda each: each.start_ns)
             is_inside = after and moment_ns <= outermost[after - 1].end_ns

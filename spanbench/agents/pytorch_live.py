@@ -100,7 +100,7 @@ class LivePyTorch:
         return nullcontext() if self._compiled else recording_record_functions(recorder)
 
     def operator_profiler(self, scratch: Path) -> KinetoProfiler:
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             raise LevelUnavailableError("PyTorch's profiler is already running")
         return KinetoProfiler(self.predict, compiled=self._compiled)
 

@@ -73,7 +73,7 @@ class _DataFlow(TorchDispatchMode):
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._on_data: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._on_data: Any = WeakIdKeyDictionary()
         self._on_data.update((tensor, True) for tensor in inputs)
         self.read_by: dict[int, bool] = {}
 

@@ -151,8 +151,8 @@ def _tail(tree: SpanTree, views: _Views) -> Iterator[Finding]:
         return
     row, ratio = table.rows[0], slow_ns / median_ns
     text = (
-        f"The slowest 1% of queries take {duration_ns(slow_ns)}, {significant(ratio)} times the median's "
-        f"{duration_ns(median_ns)}"
+        f"The slowest 1% of queries take {duration_ns(slow_ns)}, "
+        f"{significant(ratio)} times the median's {duration_ns(median_ns)}"
     )
     place = f"{row['kind']} {row['name']}" if row["kind"] in ("layer", "block") else row["name"]
     cause, advice = {

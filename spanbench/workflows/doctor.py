@@ -56,7 +56,8 @@ def diagnose(backends: Sequence[str], device: str | None, listener: Listener) ->
     for name in set(backends) - set(backend_names()):
         raise InputError(f"--backend: {unknown_name('backend', name, backend_names())}")
     asked = device and check_settings(model=_MODEL, device=device).device
-    versions, counters = describe_environment().versions, {}
+    versions = describe_environment().versions
+    counters: dict[str, Check] = {}
     with tempfile.TemporaryDirectory(prefix="spanbench-doctor-") as scratch:
         devices = list(_devices(Path(scratch), listener))
         present = [each.device for each in devices if each.check.state == "works"]
