@@ -1,4 +1,5 @@
 PYTHON ?= python3
+MXNET_PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -8,7 +9,7 @@ IN_PARALLEL := --numprocesses 2 --dist worksteal
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo install lint format test test-fast test-full test-gpu bench jaeger constraints
+.PHONY: demo install lint format test test-fast test-full test-gpu bench jaeger mxnet constraints
 
 demo: $(VENV)/.demo
 	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3 --trace-level library
@@ -21,6 +22,8 @@ install: $(VENV)/.dev
 
 jaeger:
 	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh
+
+mxnet: $(VENV)/mxnet/.done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,7 +42,7 @@ test: install lint
 test-fast: $(VENV)/.dev
 	$(PYTEST) $(IN_PARALLEL) -m "not slow and not alone and not full and not gpu"
 
-test-full: install lint
+test-full: install mxnet lint
 	$(PYTEST) $(IN_PARALLEL) -m "not alone and not gpu"
 	$(PYTEST) -m "alone"
 
@@ -65,3 +68,9 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP_INSTALL) --editable '.[dev]'
 	@touch $@ $(VENV)/.demo
+
+# MXNet's last release needs NumPy 1.23, which has no build for a Python after 3.11.
+$(VENV)/mxnet/.done: tools/mxnet-requirements.txt | $(BIN)/python
+	$(MXNET_PYTHON) -m venv $(VENV)/mxnet
+	$(VENV)/mxnet/bin/python -m pip install --quiet --requirement $<
+	@touch $@

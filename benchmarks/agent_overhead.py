@@ -17,16 +17,16 @@ from typing import Any
 
 from benchmarks.rounds import Rounds, Row, silent_link
 from spanbench.agents.base import ModelRequest
-from spanbench.agents.choice import get_backend
+from spanbench.agents.lookup import get_backend
 from spanbench.conf.choices import Scenario
 from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.synthetic import Synthetic
 from spanbench.harness.batching import Serving
 from spanbench.harness.loadgen import WARM_UP_CALLS, Hooks, LoadGenTest, run_test
 from spanbench.harness.system import build_pipeline, load_agent
+from spanbench.models.conversion import to_onnx
 from spanbench.models.fetch import fetch
 from spanbench.models.reference import resolve_reference
-from spanbench.models.to_onnx import to_onnx
 from spanbench.store.detail_log import read_detail_log
 from spanbench.tracer.overhead import Ratio
 from spanbench.workflows.environment import usable_cores

@@ -13,7 +13,7 @@ from spanbench.datasets.files import json_contents
 from spanbench.errors import InputError
 
 _FIELDS = 7
-_INV_MAP = "--use-inv-map, or detection.use_inv_map in a manifest"
+_INV_MAP = "--use-inv-map (for `run`, --option use_inv_map=true)"
 
 
 def score(dataset: Coco, responses: Responses) -> Score:

@@ -51,3 +51,16 @@ JAX = Backend(
     extra="jax",
 )
 NUMPY = Backend(_on_use("spanbench.agents.numpy:NumpyAgent"), formats=("definition", "factory"))
+EXECUTORCH = Backend(
+    _on_use("spanbench.agents.executorch:ExecuTorchAgent"),
+    formats=("pte",),
+    requires=("executorch", "torch"),
+    extra="executorch",
+    options=("delegate",),
+)
+MXNET = Backend(
+    _on_use("spanbench.agents.mxnet:MxnetAgent"),
+    formats=("definition", "factory", "mxnet"),
+    requires=("mxnet",),
+    how_to_get="run `make mxnet` for its own environment, and add --python .venv/mxnet",
+)

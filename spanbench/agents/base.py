@@ -31,7 +31,9 @@ class ModelRequest:
 
 
 class Agent(Protocol):
-    """A loaded model. It may also have `gpu_name: str` and `notes: list[str]`, for the user."""
+    """A loaded model. It may also have `gpu_name: str` and `notes: list[str]`, for the user, and
+    if it generates, `end_token_ids: list[int]`, for the audit.
+    """
 
     @property
     def device(self) -> str:
@@ -54,7 +56,7 @@ class Backend:
 
     load: Callable[[ModelRequest], Agent]
     formats: tuple[str, ...]
-    """The artefact formats that `load` takes. With `onnx`, others are converted for it."""
+    """The artefact formats that `load` takes. With `onnx` or `pte`, others are converted."""
     requires: tuple[str, ...] = ()
     """The modules that must be installed."""
     extra: str | None = None
@@ -65,6 +67,8 @@ class Backend:
     """Whether it honours `model.generation`. Its `predict` then takes token ids and their mask,
     tells a `GenerationSteps` of each step, and returns the new tokens and each row's count of them.
     """
+    how_to_get: str | None = None
+    """What to do if it is not installed, where an extra cannot install it."""
 
 
 class LevelUnavailableError(Exception):
@@ -114,6 +118,12 @@ class Compiles(Protocol):
 
     def compilations(self) -> int:
         """How many there have been so far."""
+
+
+@runtime_checkable
+class PlansMemory(Protocol):
+    def planned_memory_bytes(self) -> int:
+        """What was set aside for activations when the model was exported."""
 
 
 @runtime_checkable

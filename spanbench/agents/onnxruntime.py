@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from spanbench.agents.base import ModelRequest, OperatorProfiler
-from spanbench.agents.options import listed, one_of
 from spanbench.conf.choices import Dtype, storage_dtype
+from spanbench.conf.options import listed, one_of
 from spanbench.conf.registry import install_command
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line, unknown_name

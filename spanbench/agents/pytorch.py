@@ -10,12 +10,12 @@ import torch
 
 from spanbench.agents.base import LevelUnavailableError, ModelRequest
 from spanbench.agents.devices import choose_device, device_name, require_cuda_for_tf32
-from spanbench.agents.options import one_of, switch
 from spanbench.agents.pytorch_generation import Generator
 from spanbench.agents.pytorch_layers import traced_layers
 from spanbench.agents.pytorch_operators import KinetoProfiler, recording_record_functions
 from spanbench.agents.pytorch_precision import product_dtype
 from spanbench.conf.choices import Dtype, storage_dtype
+from spanbench.conf.options import one_of, switch
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.calling import find_tensors
@@ -78,6 +78,7 @@ class PyTorchAgent:
             raise InputError("generation would compile at every step; drop --option compile")
         else:
             self._generator = Generator(self._model, artifact.generation, self._device)
+            self.end_token_ids = self._generator.end_ids.tolist()
 
     def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
         if self._accelerator:

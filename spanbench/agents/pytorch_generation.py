@@ -22,8 +22,8 @@ class Generator:
         self._model, self._settings, self._device = model, settings, device
         self._has_encoder = model.config.is_encoder_decoder
         own = model.generation_config
-        self._end_ids = np.atleast_1d([] if own.eos_token_id is None else own.eos_token_id)
-        self._pad_id = int([own.pad_token_id, *self._end_ids, 0][own.pad_token_id is None])
+        self.end_ids = np.atleast_1d([] if own.eos_token_id is None else own.eos_token_id)
+        self._pad_id = int([own.pad_token_id, *self.end_ids, 0][own.pad_token_id is None])
         self._positions = getattr(model.config, "max_position_embeddings", None)
         self._arguments = {
             "do_sample": False,
@@ -49,7 +49,7 @@ class Generator:
         )
         # An encoder-decoder's output begins with its start token; any other's with the prompt.
         tokens = sequences[:, 1 if self._has_encoder else ids.shape[1] :].numpy(force=True)
-        ends = np.isin(tokens, self._end_ids)
+        ends = np.isin(tokens, self.end_ids)
         return tokens, np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, tokens.shape[1])
 
     def _aligned(self, ids: Array, mask: Array) -> tuple[Array, Array]:

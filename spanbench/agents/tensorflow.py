@@ -13,9 +13,9 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from spanbench.agents.base import LevelUnavailableError, ModelRequest
 from spanbench.agents.devices import choose_device, device_name, require_cuda_for_tf32
-from spanbench.agents.options import listed, switch
 from spanbench.agents.tensorflow_operators import RunMetadataProfiler
 from spanbench.conf.choices import Dtype, storage_dtype
+from spanbench.conf.options import listed, switch
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact

@@ -14,6 +14,7 @@ _MAIN_SETTINGS = (
 _BESIDE_THE_POINT = {
     *("out", "timeout", "load_timeout", "trust_code", "repeat", "comparison", "confirming"),
     *("trace_level", "trace_queries", "source", "conf_name", "user_conf", "data_dir"),
+    "working_directory",
 }
 _SHOWN_AS_FLAGS = (
     *("min_duration_ms", "server_target_qps", "offline_expected_qps", "server_target_latency_ns"),

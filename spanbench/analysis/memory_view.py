@@ -42,10 +42,15 @@ def memory_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
             total_allocated_bytes=_most_in_a_call(tree, chosen, rows, total),
             peak_bytes=[_bytes(value) for value in rows.max(rise)],
         )
-    if not found:
-        raise unavailable(tree.result, "allocations", TraceLevel.LIBRARY)
     performance = tree.result.performance
     process_bytes = performance.peak_memory_bytes if performance else None
+    process = Figure("process_peak_bytes", "Process peak, scored pass", Unit.BYTES, process_bytes)
+    if performance and (planned_bytes := performance.planned_memory_bytes) is not None:
+        planned = Figure("planned_bytes", "Planned at export", Unit.BYTES, planned_bytes)
+        note = "Operators share the planned buffers. A delegate's own memory is not among them."
+        return Table("memory", "Memory", [], [], figures=[process, planned], notes=[note])
+    if not found:
+        raise unavailable(tree.result, "allocations", TraceLevel.LIBRARY)
     notes = ["Allocates is the most in one call of the model, whether or not it was freed."]
     if peaks_bytes[0] is not None:
         notes.append(
@@ -63,7 +68,7 @@ def memory_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
             if row["allocated_bytes" if row["name"] == NO_LAYER else "total_allocated_bytes"]
         ],
         figures=[
-            Figure("process_peak_bytes", "Process peak, scored pass", Unit.BYTES, process_bytes),
+            process,
             Figure("call_peak_bytes", "Peak within a model call", Unit.BYTES, peaks_bytes[0]),
         ],
         notes=notes,

@@ -17,7 +17,9 @@ def export(
     protocol: opt.Protocol = None,
     trace_format: Annotated[
         str | None,
-        typer.Option("--format", metavar="NAME", help="Write a file: chrome or otlp-json."),
+        typer.Option(
+            "--format", metavar="NAME", help="Write a file: chrome, otlp-json or sdk-json."
+        ),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The file to write.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every trace, however many.")] = False,
@@ -36,7 +38,9 @@ def export(
     if trace_format and out:
         exported = export_to_file(load(run), TraceFormat.parse(trace_format), out, everything)
     elif trace_format or out:
-        raise InputError("a file needs both --format (chrome or otlp-json) and --out FILE")
+        raise InputError(
+            "a file needs both --format (chrome, otlp-json or sdk-json) and --out FILE"
+        )
     else:
         destination = resolve_destination(to, protocol)
         exported = export_to_collector(load(run), destination, everything, jaeger_ui)

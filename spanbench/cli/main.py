@@ -8,16 +8,19 @@ from typing import Annotated
 import typer
 
 from spanbench.cli import (
+    audit_command,
     compare_command,
     doctor_command,
     export_command,
     import_command,
     list_command,
+    mlharness_command,
     profile_command,
     report_command,
     run_command,
     score_command,
     show_command,
+    submission_command,
     sweep_command,
 )
 from spanbench.cli.exit_status import ExitStatus, report_error
@@ -38,6 +41,14 @@ app.command("report")(report_command.report)
 app.command("score")(score_command.score)
 app.command("export")(export_command.export)
 app.command("import")(import_command.import_trace)
+app.command("audit")(audit_command.audit)
+app.command("submission")(submission_command.submission)
+# Its flags follow argparse's rules, as MLHarness's do.
+app.command(
+    "mlharness",
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(mlharness_command.mlharness)
 app.command("doctor")(doctor_command.doctor)
 app.command("list")(list_command.list_available)
 

@@ -60,6 +60,9 @@ Options = Annotated[
 TrustCode = Annotated[
     bool, _option(_MODEL, None, "Load a model whose loading can run code.", "--trust-code")
 ]
+Python = Annotated[
+    Path | None, _option(_MODEL, "PATH", "Run the model in this interpreter's environment.")
+]
 Dataset = Annotated[
     str | None,
     _option(_DATA, "NAME", "See `spanbench list`. Default: the model's, else synthetic."),

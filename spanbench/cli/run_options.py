@@ -18,6 +18,7 @@ def _shared(
     inputs: opt.Inputs = None,
     options: opt.Options = None,
     trust_code: opt.TrustCode = False,
+    python: opt.Python = None,
     dataset: opt.Dataset = None,
     data_dir: opt.DataDir = None,
     count: opt.Count = None,

@@ -62,6 +62,13 @@ def storage_dtype(dtype: str | None) -> str | None:
     return "float32" if dtype == "tf32" else dtype
 
 
+class Delegate(Choice):
+    """What runs an ExecuTorch program's operators."""
+
+    XNNPACK = "xnnpack"
+    PORTABLE = "portable"
+
+
 class Protocol(Choice):
     OTLP_HTTP = "otlp-http"
     OTLP_GRPC = "otlp-grpc"
@@ -76,6 +83,7 @@ class Protocol(Choice):
 class TraceFormat(Choice):
     CHROME = "chrome"
     OTLP_JSON = "otlp-json"
+    SDK_JSON = "sdk-json"
 
 
 class TraceLevel(Choice):

@@ -2,18 +2,17 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     StrictInt,
     ValidationError,
-    model_validator,
 )
 
 from spanbench.conf.settings import Input
+from spanbench.conf.source import Source
 from spanbench.conf.tasks import Detection, Generation
 from spanbench.conf.text_files import read_toml
 from spanbench.conf.validation import Checked, first_problem
@@ -21,35 +20,6 @@ from spanbench.errors import InputError, unknown_name
 
 BUILT_IN_FOLDER = Path(__file__).parent / "manifests"
 ANY_BACKEND = "default"
-
-
-def _check_sha256(text: str) -> str:
-    if len(text) != 64 or set(text.lower()) - set("0123456789abcdef"):
-        raise ValueError("should be the 64 hex digits that sha256sum prints")
-    return text.lower()
-
-
-class Source(Checked):
-    """Where a backend gets the model from."""
-
-    file: str | None = None
-    factory: str | None = None
-    definition: str | None = None
-    hub: str | None = None
-    revision: str | None = None
-    sha256: Annotated[str, AfterValidator(_check_sha256)] | None = None
-
-    @model_validator(mode="after")
-    def _check_combination(self) -> Self:
-        if not (self.file or self.factory or self.definition or self.hub):
-            raise ValueError("give one of file, factory, hub or definition")
-        if self.factory and (self.file or self.definition or self.hub):
-            raise ValueError("a factory makes the whole model; remove file, definition and hub")
-        if self.factory and ":" not in self.factory:
-            raise ValueError('write the factory as "FILE.py:FUNCTION"')
-        if self.revision and not self.hub:
-            raise ValueError("revision belongs to a hub source; add hub, or pin with sha256")
-        return self
 
 
 class Preprocess(Checked):
@@ -90,12 +60,8 @@ class Manifest(Checked):
 
 _FIELD_NAMES = [
     "base",
-    *(
-        name
-        for part in (Manifest, Source, Preprocess, AccuracyTarget)
-        for name in part.model_fields
-    ),
-    *(field.name for part in (Generation, Detection) for field in dataclasses.fields(part)),
+    *(name for part in (Manifest, Preprocess, AccuracyTarget) for name in part.model_fields),
+    *(field.name for part in (Source, Generation, Detection) for field in dataclasses.fields(part)),
 ]
 
 
@@ -138,7 +104,7 @@ def _beside(manifest_path: Path, source: Source) -> Source:
     if source.hub:
         return source
     folder = manifest_path.absolute().parent
-    paths = {"file": source.file, "factory": source.factory}
-    return source.model_copy(
-        update={key: str(folder / Path(path).expanduser()) for key, path in paths.items() if path}
+    file, factory = (
+        path and str(folder / Path(path).expanduser()) for path in (source.file, source.factory)
     )
+    return dataclasses.replace(source, file=file, factory=factory)

@@ -1,5 +1,7 @@
 """Backends, data sets and scorers by name. The built-in ones register as any other does."""
 
+import os
+import sys
 from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
@@ -9,6 +11,9 @@ from typing import Any, Literal
 from spanbench.errors import InputError, one_line, unknown_name
 
 Kind = Literal["backend", "dataset", "scorer"]
+LENT_VARIABLE = "SPANBENCH_LENT"
+"""Set in a child under `--python`, whose environment is not the one that spanbench is in."""
+_PACKAGES = {"PIL": "pillow", "cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
 
 
 @cache
@@ -39,8 +44,15 @@ def install_command(extra: str) -> str:
     return f"pip install '.[{extra}]'"
 
 
+def how_to_install(modules: Iterable[str], extra: str | None) -> str:
+    if os.environ.get(LENT_VARIABLE):
+        packages = " ".join(_PACKAGES.get(module, module) for module in modules)
+        return f"run: {sys.executable} -m pip install {packages}"
+    return f"in the spanbench checkout, run: {install_command(extra)}" if extra else "install it"
+
+
 def require(modules: Iterable[str], *, extra: str | None, needed_by: str) -> None:
     """Stop with the install command if a module is absent. Imports nothing."""
     if missing := missing_modules(modules):
-        fix = f"in the spanbench checkout, run: {install_command(extra)}" if extra else "install it"
+        fix = how_to_install(missing, extra)
         raise InputError(f"{needed_by} needs {' and '.join(missing)}; {fix}")

@@ -60,6 +60,7 @@ class RunSettings(Checked):
     dtype: Annotated[Dtype, BeforeValidator(from_text(Dtype.parse))] | None = None
     options: dict[str, str] = Field(default_factory=dict)
     trust_code: bool = False
+    python: UserPath | None = None
     trace_level: Annotated[TraceLevel, BeforeValidator(from_text(TraceLevel.parse))] = (
         TraceLevel.NONE
     )

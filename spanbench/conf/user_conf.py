@@ -5,6 +5,7 @@ mark, and reads `0.5` as 0. So the file never reaches it: the values are set on 
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -151,6 +152,17 @@ def loadgen_fields(scenario: Scenario) -> list[str]:
 
 def field_for(key: str, scenario: Scenario) -> str:
     return _KEYS[key].fields[scenario]
+
+
+def conf_text(fields: Mapping[str, Value], scenario: Scenario) -> str:
+    """Lines that set these `TestSettings` fields, in a form that LoadGen's own reader takes too."""
+    scales = {"ms as ns": Decimal("1e-6"), "percent": Decimal(100)}
+    lines = []
+    for key, known in _KEYS.items():
+        if (value := fields.get(known.fields.get(scenario, ""))) is not None:
+            number = Decimal(str(+value)) * scales.get(known.unit, 1)
+            lines.append(f"*.{scenario}.{key} = {number.normalize():f}\n")
+    return "".join(lines)
 
 
 def read_user_conf(path: Path) -> UserConf:

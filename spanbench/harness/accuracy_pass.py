@@ -9,17 +9,11 @@ import numpy as np
 from spanbench.accuracy.base import Score
 from spanbench.accuracy.scoring import score_log
 from spanbench.agents.base import Predict
-from spanbench.datasets.base import Array
+from spanbench.datasets.base import Array, Dataset
 from spanbench.errors import RunError
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.loadgen import Hooks, LoadGenTest, run_test
-from spanbench.harness.system import (
-    SystemSpec,
-    build_pipeline,
-    load_agent,
-    open_dataset,
-    sample_loader,
-)
+from spanbench.harness.system import SystemSpec, open_pipeline
 from spanbench.store import layout
 from spanbench.store.detail_log import read_detail_log
 
@@ -30,16 +24,13 @@ class AccuracyJob:
     test: LoadGenTest
 
 
-def accuracy_pass(job: AccuracyJob, link: Link) -> Score:
-    system, test = job.system, job.test
-    link.begin(Phase("loading the model"))
-    agent = load_agent(system.backend, system.model)
-    dataset = open_dataset(system.dataset, system.data)
-    load_sample = sample_loader(dataset, system.model.model.inputs, link)
-    link.begin(Phase("the accuracy pass", samples=test.sample_count))
-    pipeline = build_pipeline(agent, dataset, load_sample, system.serving)
-    run_test(test, replace(pipeline, predict=_noting_nan(pipeline.predict, link)), link, Hooks())
+def unscored_pass(job: AccuracyJob, link: Link) -> Score:
+    _answer_all(job, link)
+    return Score(job.test.sample_count, {}, "")
 
+
+def accuracy_pass(job: AccuracyJob, link: Link) -> Score:
+    system, test, dataset = job.system, job.test, _answer_all(job, link)
     link.begin(Phase("scoring", steps=test.sample_count))
     logs = Path(test.log_dir)
     if errors := read_detail_log(logs / layout.DETAIL_LOG).errors:
@@ -50,6 +41,15 @@ def accuracy_pass(job: AccuracyJob, link: Link) -> Score:
     if answered != test.sample_count:
         raise RunError(f"the log has {answered} of {test.sample_count} samples")
     return score
+
+
+def _answer_all(job: AccuracyJob, link: Link) -> Dataset:
+    system, test = job.system, job.test
+    link.begin(Phase("loading the model"))
+    pipeline, dataset = open_pipeline(system, link)
+    link.begin(Phase("the accuracy pass", samples=test.sample_count))
+    run_test(test, replace(pipeline, predict=_noting_nan(pipeline.predict, link)), link, Hooks())
+    return dataset
 
 
 def _noting_nan(predict: Predict, link: Link) -> Predict:

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from spanbench.agents.base import Agent, ObservesDtype
 from spanbench.conf.choices import storage_dtype
 from spanbench.conf.inputs import format_shape
-from spanbench.datasets.base import Array
 from spanbench.errors import InputError, RunError, SpanbenchError
 from spanbench.harness.batching import Serving
 from spanbench.harness.executor import Pipeline
@@ -66,7 +66,7 @@ def save_outputs(pipeline: Pipeline, sample_count: int, path: Path, link: Link) 
     """Raw outputs for the first few samples, by which backends can be compared."""
     indices = list(range(min(SAVED_SAMPLES, sample_count)))
     pipeline.pool.load(indices)
-    saved: dict[str, Array] = {}
+    saved: dict[str, Any] = {}
     for index in indices:
         with link.model_call():
             outputs = _call(pipeline, pipeline.pool.gather([index]))
@@ -74,7 +74,7 @@ def save_outputs(pipeline: Pipeline, sample_count: int, path: Path, link: Link) 
             break
         saved |= {f"sample{index}_output{n}": out.copy() for n, out in enumerate(outputs)}
     with replacing(path) as partial:
-        np.savez(partial, allow_pickle=False, **saved)
+        np.savez(partial, **saved)
 
 
 def _call(pipeline: Pipeline, batch: Sample) -> Sample:

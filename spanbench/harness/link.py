@@ -12,6 +12,7 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, NoReturn
 
+from spanbench.conf.registry import LENT_VARIABLE, how_to_install
 from spanbench.errors import InputError, SpanbenchError, one_line
 from spanbench.harness.board import STEPS, Board, busy_slot
 
@@ -60,6 +61,10 @@ class Link:
         with suppress(Exception):
             if isinstance(error, SpanbenchError):
                 self._send(error=str(error), bad_input=isinstance(error, InputError))
+            elif isinstance(error, ModuleNotFoundError) and os.environ.get(LENT_VARIABLE):
+                module = (error.name or "").partition(".")[0]
+                problem = f"--python lacks {module}; {how_to_install([module], None)}"
+                self._send(error=problem, bad_input=True)
             else:
                 self._send(error=describe_exception(error), bad_input=False)
         _exit(1)

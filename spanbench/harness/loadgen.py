@@ -36,6 +36,8 @@ class LoadGenTest:
     loaded_count: int
     log_dir: str
     accuracy: bool = False
+    audit_config: str = ""
+    """Empty stops an `audit.config` in the working directory from overriding the test."""
 
     def samples_per_query(self) -> int:
         settings = self.settings
@@ -107,8 +109,9 @@ def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) ->
     logging = lg.LogSettings()
     logging.log_output.outdir = test.log_dir
     logging.enable_trace = False
-    # The empty name stops an `audit.config` in the working directory from overriding the test.
-    lg.StartTestWithLogSettings(sut_handle, library, _test_settings(test), logging, "")
+    lg.StartTestWithLogSettings(
+        sut_handle, library, _test_settings(test), logging, test.audit_config
+    )
     lg.DestroyQSL(library)
     lg.DestroyFastSUT(sut_handle)
     sut.close()

@@ -1,5 +1,6 @@
 """Where a run departs from MLPerf's rules, so that it is never taken for an official result."""
 
+from spanbench.conf.benchmarks import BENCHMARKS
 from spanbench.conf.choices import Rules
 from spanbench.conf.settings import RunSettings
 from spanbench.datasets.synthetic import SYNTHETIC
@@ -31,13 +32,22 @@ def departures(
 ) -> list[str]:
     if settings.rules is Rules.QUICK:
         return ["quick rules"]
-    rules, used = built_in_rules(conf_name, loadgen.scenario), loadgen.values
+    scenario = loadgen.scenario
+    rules, used = built_in_rules(conf_name, scenario), loadgen.values
     found = [text for name, text in _MAY_ONLY_RISE.items() if used[name] < rules[name]]
     found += [text for name, text in _FIXED.items() if used.get(name) != rules.get(name)]
     if rules["use_token_latencies"] and any(used.get(n) != rules.get(n) for n in TOKEN_BOUNDS):
         found.append("another latency bound")
+    if any(used[name] != rules[name] for name in ("max_duration_ms", "max_query_count")):
+        found.append("a cap on the run")
+    if (benchmark := BENCHMARKS.get(conf_name)) is None and rules == built_in_rules("*", scenario):
+        found.append("a model that has no rules")
     if dataset == SYNTHETIC:
         found.append("synthetic samples")
+    elif benchmark and dataset != benchmark.dataset:
+        found.append("another data set")
+    if settings.count or loadgen.from_user("accuracy_sample_count_override"):
+        found.append("part of the data set")
     if settings.trace_scored:
         found.append("a traced pass")
     return list(dict.fromkeys(found))

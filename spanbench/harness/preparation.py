@@ -1,23 +1,24 @@
 """What the first child does: all that is slow or can go wrong before timing, then calibration."""
 
 import math
+import platform
 from dataclasses import dataclass, replace
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from spanbench.accuracy.scoring import require_scorable
-from spanbench.agents.base import Agent, Compiles, ModelRequest
-from spanbench.agents.choice import (
+from spanbench.agents.base import Agent, Compiles, ModelRequest, PlansMemory
+from spanbench.agents.lookup import (
     backend_for_object,
-    check_backend,
+    check_options,
     get_backend,
     other_likely_backends,
+    require_installed,
 )
 from spanbench.conf.choices import Scenario
-from spanbench.conf.manifest import Source
 from spanbench.conf.registry import load_plugin
+from spanbench.conf.source import Source
 from spanbench.datasets.base import DatasetRequest, item_count
 from spanbench.datasets.image_recipes import PROCESSOR_FILE
 from spanbench.datasets.synthetic import SYNTHETIC
@@ -36,6 +37,7 @@ from spanbench.harness.system import (
     sample_loader,
 )
 from spanbench.models.artifact import Artifact
+from spanbench.models.conversion import Conversion, convert
 from spanbench.models.factory import call_factory
 from spanbench.models.fetch import fetch, generating
 from spanbench.models.signature import (
@@ -45,7 +47,6 @@ from spanbench.models.signature import (
     inputs_like,
     with_lengths,
 )
-from spanbench.models.to_onnx import to_onnx
 from spanbench.models.tokenizer import find_tokenizer
 from spanbench.tracer.gpu.driver import gpu_uuid
 
@@ -55,7 +56,7 @@ MAX_DEFAULT_BATCH_BYTES = 64_000_000
 
 @dataclass(frozen=True)
 class PrepareJob:
-    source: dict[str, Any]
+    source: Source
     backend: str | None
     device: str
     dtype: str | None
@@ -99,17 +100,21 @@ class Prepared:
     """About how long a later child will take to load the model."""
     sample_load_s: float
     calibration: Calibration
+    planned_memory_bytes: int | None = None
+    end_token_ids: tuple[int, ...] = ()
 
 
 def prepare(job: PrepareJob, link: Link) -> Prepared:
     start_s = perf_counter()
     link.begin(Phase("fetching the model"))
-    source = Source(**job.source)
+    source = job.source
+    if job.backend:
+        require_installed(job.backend)
     artifact = fetch(source, job.trust_code)
     if job.data.generation:
         artifact = generating(artifact, source, job.data.generation)
     backend = job.backend or backend_for_object(call_factory(artifact.path, artifact.entry))
-    check_backend(backend, job.options)
+    check_options(backend, job.options)
     if job.backend is None and (others := other_likely_backends(backend)):
         link.note(
             f"the model is a plain function, so it gets NumPy arrays; if it takes tensors, "
@@ -131,8 +136,8 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
         artifact, inputs=as_sampled(inputs, examples), batch_size=_fixed_batch_size(job, artifact)
     )
     if artifact.format not in get_backend(backend).formats:
-        link.begin(Phase("converting the model to ONNX"))
-        artifact = _converted(artifact, job, examples)
+        link.begin(Phase(f"converting the model for {backend}"))
+        artifact = _converted(artifact, backend, job, examples)
 
     link.begin(Phase("loading the model"))
     start_s = perf_counter()
@@ -175,6 +180,8 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
         load_s,
         sample_load_s,
         calibration,
+        agent.planned_memory_bytes() if isinstance(agent, PlansMemory) else None,
+        tuple(getattr(agent, "end_token_ids", ())),
     )
 
 
@@ -188,7 +195,7 @@ def _dataset_request(job: PrepareJob, artifact: Artifact, link: Link) -> Dataset
     has_processor = (Path(artifact.path) / PROCESSOR_FILE).is_file()
     tokenizer = None
     if getattr(load_plugin("dataset", job.dataset), "needs_tokenizer", False):
-        tokenizer = find_tokenizer(job.data.tokenizer, Source(**job.source))
+        tokenizer = find_tokenizer(job.data.tokenizer, job.source)
     return replace(
         job.data,
         inputs=inputs,
@@ -197,8 +204,11 @@ def _dataset_request(job: PrepareJob, artifact: Artifact, link: Link) -> Dataset
     )
 
 
-def _converted(artifact: Artifact, job: PrepareJob, examples: list[Sample]) -> Artifact:
-    converted = to_onnx(artifact, job.dtype, examples[0])
+def _converted(
+    artifact: Artifact, backend: str, job: PrepareJob, examples: list[Sample]
+) -> Artifact:
+    conversion = Conversion(job.dtype, examples[0], _largest_batch(job, examples[0]), job.options)
+    converted = convert(artifact, get_backend(backend).formats, conversion)
     # The exporter fixes any axis that the model's code depends on.
     for sample in examples:
         check_sample(converted.inputs, sample, job.dataset)
@@ -213,12 +223,18 @@ def _fixed_batch_size(job: PrepareJob, artifact: Artifact) -> int | None:
     return artifact.batch_size or job.fixed_batch_size
 
 
+def _largest_batch(job: PrepareJob, largest_sample: Sample) -> int:
+    fitting = max(1, MAX_DEFAULT_BATCH_BYTES // sample_bytes(largest_sample))
+    asked = job.serving.max_batch_size
+    return min(asked, fitting) if job.batch_size_is_default else asked
+
+
 def _fit_batches(
     job: PrepareJob, artifact: Artifact, agent: Agent, largest_sample: Sample, link: Link
 ) -> Serving:
     serving, fixed_size = job.serving, artifact.batch_size
-    fitting = max(1, MAX_DEFAULT_BATCH_BYTES // sample_bytes(largest_sample))
-    if job.batch_size_is_default and fixed_size is None and fitting < serving.max_batch_size:
+    fitting = _largest_batch(job, largest_sample)
+    if fixed_size is None and fitting < serving.max_batch_size:
         link.note(f"samples are large, so batches hold {fitting}; --max-batch-size changes that")
         serving = replace(serving, max_batch_size=fitting)
     if artifact.max_batch_size and artifact.max_batch_size < serving.max_batch_size:
@@ -244,5 +260,7 @@ def _calibrate(job: PrepareJob, calibrator: Calibrator) -> Calibration:
 
 
 def _versions(modules: tuple[str, ...]) -> dict[str, str]:
+    """As this child has them, which under `--python` is not as its parent does."""
     distributions = packages_distributions() if modules else {}
-    return {name: version(name) for module in modules for name in distributions.get(module, ())}
+    names = ["numpy", *(name for module in modules for name in distributions.get(module, ()))]
+    return {"python": platform.python_version()} | {name: version(name) for name in names}

@@ -15,9 +15,11 @@ from typing import Any, NoReturn, Protocol, TypeVar, get_type_hints
 
 import psutil
 
+from spanbench.conf.registry import LENT_VARIABLE
 from spanbench.errors import InputError, RunError
 from spanbench.harness.board import Board, create_board
 from spanbench.harness.child import DUMP_STACKS_SIGNAL
+from spanbench.harness.interpreter import lend_package
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.wire import decode, encode
 from spanbench.tracer.hardware.cpu_counters import CounterUnavailableError
@@ -54,6 +56,8 @@ class Supervisor:
     threads: int
     timeout_s: float
     load_timeout_s: float
+    python: str | None = None
+    """The children's interpreter, if it is not this one."""
     memory: list[tuple[int, int]] = field(default_factory=list)
     """The latest child's resident bytes, by Unix time in ns."""
     gpu_uuid: str | None = None
@@ -76,7 +80,7 @@ class Supervisor:
             process = subprocess.Popen(
                 # -P keeps the user's files in the working directory from shadowing modules.
                 [
-                    *(sys.executable, "-P", "-m", "spanbench.harness.child"),
+                    *(self.python or sys.executable, "-P", "-m", "spanbench.harness.child"),
                     *(f"{task.__module__}:{task.__name__}", str(job_path), *map(str, for_child)),
                 ],
                 stdin=subprocess.DEVNULL,
@@ -94,7 +98,8 @@ class Supervisor:
 
     def _environment(self) -> dict[str, str]:
         threads = dict.fromkeys(_THREAD_VARIABLES, str(self.threads))
-        return {**os.environ, **threads, **_NO_TELEMETRY, "PYTHONUNBUFFERED": "1"}
+        lent = {"PYTHONPATH": lend_package(self.scratch), LENT_VARIABLE: "1"} if self.python else {}
+        return {**os.environ, **threads, **_NO_TELEMETRY, **lent, "PYTHONUNBUFFERED": "1"}
 
 
 class _Watch:

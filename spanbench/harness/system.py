@@ -67,3 +67,10 @@ def build_pipeline(
         dataset.respond,
         serving,
     )
+
+
+def open_pipeline(system: SystemSpec, link: Link) -> tuple[Pipeline, Dataset]:
+    agent = load_agent(system.backend, system.model)
+    dataset = open_dataset(system.dataset, system.data)
+    load_sample = sample_loader(dataset, system.model.model.inputs, link)
+    return build_pipeline(agent, dataset, load_sample, system.serving), dataset

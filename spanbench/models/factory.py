@@ -20,6 +20,7 @@ SEED = 0
 _SEEDERS: dict[str, Callable[[Any], object]] = {
     "torch": lambda torch: torch.manual_seed(SEED),
     "tensorflow": lambda tf: tf.random.set_seed(SEED),
+    "mxnet": lambda mx: mx.random.seed(SEED),
 }
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from spanbench.conf.inputs import InputSpec
-from spanbench.conf.manifest import Source
 from spanbench.conf.registry import require
+from spanbench.conf.source import Source
 from spanbench.conf.tasks import Generation
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
@@ -70,12 +70,14 @@ def require_weights(source: Source) -> None:
         )
 
 
-def require_format(name: str, path: str, trust_code: bool) -> None:
-    """Stop if files of this format cannot, or may not, be opened."""
+def require_reader(name: str, path: str) -> None:
     if known := FORMATS.get(name):
         require(known.requires, extra=known.extra, needed_by=path)
-        if known.runs_code and not trust_code:
-            raise needs_trust(path, known.runs_code)
+
+
+def require_trust(name: str, path: str, trust_code: bool) -> None:
+    if (known := FORMATS.get(name)) and known.runs_code and not trust_code:
+        raise needs_trust(path, known.runs_code)
 
 
 def _from_factory(reference: str, source: Source) -> Artifact:
@@ -92,7 +94,8 @@ def _from_factory(reference: str, source: Source) -> Artifact:
 
 
 def _read(unread: Artifact) -> Artifact:
-    require_format(unread.format, unread.path, unread.trust_code)
+    require_reader(unread.format, unread.path)
+    require_trust(unread.format, unread.path, unread.trust_code)
     if unread.format not in FORMATS:
         return unread
     artifact: Artifact = resolve_name(f"spanbench.models.readers.{FORMATS[unread.format].reader}")(
@@ -124,7 +127,7 @@ def _verified_sha256(path: Path, source: Source) -> str:
         found = file_sha256(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if source.sha256 not in (None, found):
+    if source.sha256 and source.sha256.lower() != found:
         raise InputError(
             f"{path} has sha256 {found}, not the manifest's; fetch the file again, or update sha256"
         )

@@ -14,7 +14,7 @@ class Format:
     reader: str
     """`module:function` in `readers`, which describes a file without running the model."""
     requires: tuple[str, ...]
-    extra: str
+    extra: str | None
     runs_code: str | None = None
     """Why merely loading any such file can run code."""
 
@@ -32,6 +32,8 @@ FORMATS = {
     "keras": Format("tensorflow:read_keras", *_TENSORFLOW),
     "graphdef": Format("tensorflow:read_frozen_graph", *_TENSORFLOW),
     "jax-export": Format("jax:read_exported", ("jax", "flatbuffers"), "jax"),
+    "pte": Format("executorch:read_program", ("executorch", "torch"), "executorch"),
+    "mxnet": Format("mxnet:read_symbol", ("mxnet",), None),
 }
 TORCH_DEFINITIONS = ("unet3d",)
 """Built-in networks that are written for PyTorch alone. Each is a format of its own."""
@@ -41,9 +43,11 @@ _BY_SUFFIX = {
     ".keras": "keras",
     ".pb": "graphdef",
     ".jax": "jax-export",
+    ".pte": "pte",
 }
 _TORCH_SUFFIXES = (".pt", ".pth", ".ts", ".torchscript")
 SAVED_MODEL_FILE = "saved_model.pb"
+MXNET_SYMBOL_SUFFIX = "-symbol.json"
 _MLIR_BYTECODE = b"ML\xefR"
 
 
@@ -54,6 +58,11 @@ def file_format(path: Path) -> str:
     suffix = path.suffix.lower()
     if path.name == SAVED_MODEL_FILE:
         raise InputError(f"{path} is part of a SavedModel; give its folder, {path.parent}")
+    if path.name.lower().endswith(MXNET_SYMBOL_SUFFIX):
+        return "mxnet"
+    if suffix == ".params":
+        symbol = path.with_name(path.stem.rpartition("-")[0] + MXNET_SYMBOL_SUFFIX)
+        raise InputError(f"{path} holds only MXNet parameters; give their symbol, {symbol}")
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
     if suffix in _TORCH_SUFFIXES:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from spanbench.conf.manifest import Source, built_in_manifests
+from spanbench.conf.manifest import built_in_manifests
 from spanbench.conf.registry import missing_modules
+from spanbench.conf.source import Source
 from spanbench.models.artifact import Artifact
 from spanbench.models.factory import split_factory
 from spanbench.models.reference import resolve_reference

@@ -5,20 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source
+from spanbench.conf.manifest import ANY_BACKEND, Manifest
+from spanbench.conf.options import DECODING_OPTIONS, switch
+from spanbench.conf.source import Source
+from spanbench.conf.tasks import Detection
 from spanbench.errors import InputError
 from spanbench.models.formats import file_format
 
-_DECODING_OPTIONS = ("max_input_tokens", "min_new_tokens", "max_new_tokens", "num_beams")
-MODEL_OPTIONS = ("weights", *_DECODING_OPTIONS)
-_WHOLE_MODELS = ("onnx", "pt2", "torchscript")
+_WHOLE_MODELS = ("onnx", "pt2", "torchscript", "pte", "mxnet", "graphdef")
 
 
 def with_options(manifest: Manifest, options: Mapping[str, str]) -> Manifest:
     if "weights" in options:
         source = _source_with(Path(options["weights"]).expanduser().absolute(), manifest)
         manifest = manifest.model_copy(update={"sources": {ANY_BACKEND: source}})
-    given = {key: options[key] for key in _DECODING_OPTIONS if key in options}
+    if "use_inv_map" in options:
+        chosen = switch(options, "use_inv_map")
+        detection = replace(manifest.detection or Detection(), use_inv_map=chosen)
+        manifest = manifest.model_copy(update={"detection": detection})
+    given = {key: options[key] for key in DECODING_OPTIONS if key in options}
     if not given:
         return manifest
     if manifest.generation is None:

@@ -31,8 +31,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.ln_1(x))
-        x = x + self.mlp(self.ln_2(x))
-        return x
+        output: Tensor = x + self.mlp(self.ln_2(x))
+        return output
 
 
 class Gpt2(nn.Module):

@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from spanbench.conf.manifest import ANY_BACKEND, Manifest, Source, built_in_manifests, read_manifest
+from spanbench.conf.manifest import ANY_BACKEND, Manifest, built_in_manifests, read_manifest
+from spanbench.conf.source import Source
 from spanbench.errors import InputError, unknown_name
 from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import split_factory

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from spanbench.conf.manifest import Source
+from spanbench.conf.source import Source
 from spanbench.datasets.text import TOKENIZER_FILES, tokenizer_in
 from spanbench.errors import InputError
 from spanbench.models.hub import download_if_present

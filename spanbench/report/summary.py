@@ -111,6 +111,8 @@ def performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
     if scenario != "SingleStream":
         work += f", mean batch {performance.mean_batch_size:.3g}"
     yield "Ran", f"{work}, peak memory {size_bytes(performance.peak_memory_bytes)}"
+    if performance.planned_memory_bytes is not None:
+        yield "", f"{size_bytes(performance.planned_memory_bytes)} of planned memory"
 
 
 def _percentiles(times_ns: dict[str, int]) -> str:

@@ -16,6 +16,14 @@ GRADIENTS_CSV = "gradients.csv"
 REPEATS = "repeats"
 PROBES = "probes"
 COMPARISON = "comparison.json"
+AUDIT = "audit"
 
+VERDICT = "verdict.json"
+AUDIT_CONFIG = "audit.config"
+VERIFY_ACCURACY = "verify_accuracy.txt"
+VERIFY_PERFORMANCE = "verify_performance.txt"
+ROUNDING_SCORES = ("baseline_accuracy.txt", "compliance_accuracy.txt")
+
+SUMMARY_LOG = "mlperf_log_summary.txt"
 DETAIL_LOG = "mlperf_log_detail.txt"
 ACCURACY_LOG = "mlperf_log_accuracy.json"

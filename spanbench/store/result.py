@@ -59,6 +59,8 @@ class Performance(BaseModel):
     mean_batch_size: float
     load_s: float
     peak_memory_bytes: int
+    planned_memory_bytes: int | None = None
+    """What ExecuTorch set aside for activations when the model was exported."""
     compilations: int | None = None
     """Inside the timed window. None if the backend has no compiler."""
     traced: bool

@@ -1,6 +1,7 @@
 """`list`: what can be run here, and what to install for the rest."""
 
-from spanbench.agents.choice import backend_names, can_run, get_backend
+from spanbench.agents.choice import can_run
+from spanbench.agents.lookup import backend_names, get_backend
 from spanbench.conf.manifest import built_in_manifests, read_manifest
 from spanbench.conf.registry import install_command, load_plugin, missing_modules, registered
 from spanbench.errors import InputError
@@ -33,6 +34,7 @@ def _backend_entry(name: str) -> BackendEntry:
         return BackendEntry(name, [], installed=False, fix=str(error))
     missing = missing_modules(backend.requires)
     fix = install_command(backend.extra) if backend.extra else f"install {', '.join(missing)}"
+    fix = backend.how_to_get or fix
     return BackendEntry(name, list(backend.formats), not missing, fix if missing else None)
 
 

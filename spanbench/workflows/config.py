@@ -1,5 +1,6 @@
 """`config` in `result.json`: each effective setting, and where it came from."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ def describe_config(
     found: dict[str, tuple[Any, str]] = {
         "model_name": (manifest.name, "manifest"),
         "conf_name": (plan.conf_name, "manifest"),
-        "source": (plan.source.model_dump(exclude_none=True), "manifest"),
+        "source": ({key: part for key, part in asdict(plan.source).items() if part}, "manifest"),
+        "working_directory": (Path.cwd(), "default"),
+        "python": (plan.python, "default"),
         "recipe": (manifest.preprocess.recipe, "manifest"),
         "label_offset": (manifest.label_offset, "manifest"),
         **{

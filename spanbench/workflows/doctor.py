@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from spanbench.agents.choice import backend_names, can_run, check_backend
+from spanbench.agents.choice import can_run
+from spanbench.agents.lookup import backend_names, require_installed
 from spanbench.conf.choices import TraceLevel
 from spanbench.conf.settings import check_settings
 from spanbench.errors import InputError, SpanbenchError, unknown_name
@@ -100,7 +101,7 @@ def _devices(scratch: Path, listener: Listener) -> Iterator[DeviceCheck]:
 
 def _why_not_tried(backend: str) -> str | None:
     try:
-        check_backend(backend, {})
+        require_installed(backend)
     except InputError as error:
         return str(error)
     return None if can_run(backend, resolve_reference(_MODEL)) else f"it cannot load {_MODEL}"

@@ -13,7 +13,7 @@ from spanbench.report.exported import Exported
 from spanbench.store.atomic import replacing
 from spanbench.store.run_folder import Run
 from spanbench.tracer.export.destination import Destination
-from spanbench.tracer.export.files import write_chrome, write_otlp_json
+from spanbench.tracer.export.files import write_chrome, write_otlp_json, write_sdk_json
 from spanbench.tracer.export.otel_spans import make_resource, requests_of
 from spanbench.tracer.export.selection import DEFAULT_SPAN_CAP, select_traces
 from spanbench.tracer.export.sending import send
@@ -36,8 +36,8 @@ def export_to_collector(
 
 def export_to_file(run: Run, trace_format: TraceFormat, path: Path, everything: bool) -> Exported:
     """Perfetto takes millions of spans, so only the file for Jaeger is capped."""
-    is_chrome = trace_format is TraceFormat.CHROME
-    selection = select_traces(run.spans(), None if everything or is_chrome else DEFAULT_SPAN_CAP)
+    is_capped = trace_format is TraceFormat.OTLP_JSON and not everything
+    selection = select_traces(run.spans(), DEFAULT_SPAN_CAP if is_capped else None)
     if path.is_dir():
         raise InputError(f"--out: {path} is a folder; give a file name, such as trace.json")
     if path.resolve().is_relative_to(run.folder.resolve()) and path.name in (
@@ -47,11 +47,12 @@ def export_to_file(run: Run, trace_format: TraceFormat, path: Path, everything: 
         raise InputError(f"--out: {path} is part of the run; choose another name")
     try:
         with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-            if is_chrome:
+            if trace_format is TraceFormat.CHROME:
                 title = f"{run.config['model_name'].value} on {run.config['backend'].value}"
                 write_chrome(file, selection.spans, title)
             else:
-                write_otlp_json(file, requests_of(selection.spans, _resource(run)))
+                write = write_sdk_json if trace_format is TraceFormat.SDK_JSON else write_otlp_json
+                write(file, requests_of(selection.spans, _resource(run)))
     except OSError as error:
         raise InputError(f"--out: cannot write {path}: {error.strerror}") from None
     return Exported(str(path), selection)

@@ -120,6 +120,7 @@ class OpenRun:
             plan.threads,
             settings.timeout,
             settings.load_timeout,
+            plan.python,
         )
         job = replace(plan.prepare_job(folder, scratch), calibrates=calibrates)
         prepared = self.supervisor.run("prepare", prepare, job)

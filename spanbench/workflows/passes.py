@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from spanbench.conf.choices import Mode, Scenario, TraceLevel
+from spanbench.conf.choices import Mode, Rules, Scenario, TraceLevel
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.harness.accuracy_pass import AccuracyJob, accuracy_pass
@@ -66,6 +66,9 @@ class Passes:
         scores_performance = plan.settings.mode is not Mode.ACCURACY
         self.main = self._size_performance() if scores_performance else self._accuracy
         """The pass whose LoadGen settings the result reports."""
+        # Said now too, before ten minutes are spent on it.
+        if plan.settings.rules is Rules.MLPERF and (found := self._departures()):
+            supervisor.listener.note(f"this will not be an MLPerf result: {', '.join(found)}")
 
     @property
     def traces_separately(self) -> bool:
@@ -106,13 +109,12 @@ class Passes:
                 self.main.loadgen,
                 self._calibration,
                 self._serving.max_batch_delay_ms,
-                departures(
-                    self._settings, self._plan.conf_name, self._plan.dataset, self.main.loadgen
-                ),
+                self._departures(),
             )
             if not (resizes_left and finished_too_soon(log, self.main.loadgen)):
                 break
             self._resize_after(performance)
+        performance.planned_memory_bytes = self.prepared.planned_memory_bytes
         write_table(self._folder / layout.BATCHES, pa.table(batches))
         store_readings(self._folder, self._supervisor)
         self._typical_batch_size = int(np.median(batches["size"]))
@@ -135,6 +137,10 @@ class Passes:
         logs = self._supervisor.scratch / "trace"
         outcome, _ = self._timed("trace", "the traced pass", self._size_traced(), logs, job)
         return self._store(job, outcome)
+
+    def _departures(self) -> list[str]:
+        plan = self._plan
+        return departures(self._settings, plan.conf_name, plan.dataset, self.main.loadgen)
 
     def _fit_sample_counts(self) -> None:
         """LoadGen caps these itself, but would log them uncapped."""

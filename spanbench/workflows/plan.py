@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from spanbench.agents.choice import check_backend, choose_backend
+from spanbench.agents.choice import choose_backend
+from spanbench.agents.lookup import check_options, require_installed
 from spanbench.conf.choices import Mode, Scenario
-from spanbench.conf.manifest import Manifest, Source
+from spanbench.conf.manifest import Manifest
 from spanbench.conf.registry import load_plugin, registered
 from spanbench.conf.settings import RunSettings
+from spanbench.conf.source import Source
 from spanbench.conf.tasks import Generation
 from spanbench.conf.user_conf import read_user_conf
 from spanbench.datasets.base import DatasetRequest
@@ -15,9 +17,10 @@ from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
 from spanbench.harness.batching import Serving
 from spanbench.harness.calibration import ServerLoad
+from spanbench.harness.interpreter import find_interpreter
 from spanbench.harness.preparation import PrepareJob
 from spanbench.harness.rules import LoadGenSettings, resolve_rules
-from spanbench.models.fetch import require_format, require_weights
+from spanbench.models.fetch import require_reader, require_trust, require_weights
 from spanbench.models.options import with_options
 from spanbench.models.reference import resolve_reference, source_format
 from spanbench.store import layout
@@ -38,6 +41,7 @@ class Plan:
     serving: Serving
     threads: int
     notes: list[str]
+    python: str | None
 
     @property
     def conf_name(self) -> str:
@@ -49,7 +53,7 @@ class Plan:
         by_name = {spec.name: spec for spec in (*manifest.inputs, *settings.inputs)}
         overrides = len(by_name) == len(manifest.inputs)
         return PrepareJob(
-            source=self.source.model_dump(),
+            source=self.source,
             backend=self.backend,
             device=settings.device,
             dtype=settings.dtype,
@@ -93,9 +97,16 @@ def plan_run(settings: RunSettings) -> Plan:
     manifest = _describe_model(settings)
     backend, source = choose_backend(manifest, settings.backend)
     require_weights(source)
+    python = find_interpreter(settings.python) if settings.python else None
+    model_format, path = source_format(source), source.hub or source.file or ""
     if backend:
-        check_backend(backend, settings.options)
-    require_format(source_format(source), source.hub or source.file or "", settings.trust_code)
+        check_options(backend, settings.options)
+    # What another environment lacks, its first child finds.
+    if python is None:
+        if backend:
+            require_installed(backend)
+        require_reader(model_format, path)
+    require_trust(model_format, path, settings.trust_code)
     user_conf = read_user_conf(settings.user_conf) if settings.user_conf else None
     generates, conf_name = manifest.generation is not None, manifest.conf_name or manifest.name
     loadgen, notes = resolve_rules(settings, conf_name, user_conf, generates)
@@ -108,7 +119,9 @@ def plan_run(settings: RunSettings) -> Plan:
             f"{threads * serving.workers} threads in all will share {cores} cores; "
             "lower --threads or --workers unless that is what you are measuring"
         )
-    return Plan(settings, manifest, source, backend, dataset, loadgen, serving, threads, notes)
+    return Plan(
+        settings, manifest, source, backend, dataset, loadgen, serving, threads, notes, python
+    )
 
 
 def _describe_model(settings: RunSettings) -> Manifest:

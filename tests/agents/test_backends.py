@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 import spanbench
 from spanbench.conf.inputs import parse_input
-from spanbench.conf.manifest import Source
+from spanbench.conf.source import Source
 from spanbench.errors import InputError
+from spanbench.models.conversion import to_onnx
 from spanbench.models.fetch import fetch
-from spanbench.models.to_onnx import to_onnx
 from tests import model_files
 from tests.support import (
     SCENARIOS,

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from spanbench.agents.choice import get_backend
+from spanbench.agents.lookup import get_backend
+from spanbench.models.conversion import to_onnx
 from spanbench.models.fetch import fetch
 from spanbench.models.reference import resolve_reference
 from spanbench.models.signature import as_sampled
-from spanbench.models.to_onnx import to_onnx
 from tests.support import BACKENDS, load_in_process
 
 pytestmark = pytest.mark.slow

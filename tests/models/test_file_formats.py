@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from spanbench.conf.inputs import parse_input
-from spanbench.conf.manifest import Source
+from spanbench.conf.source import Source
 from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.synthetic import Synthetic
 from spanbench.errors import InputError

@@ -7,7 +7,7 @@ import torch
 
 import spanbench
 from spanbench.conf.inputs import parse_input
-from spanbench.conf.manifest import Source
+from spanbench.conf.source import Source
 from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.imagenet import ImageNet
 from spanbench.datasets.synthetic import Synthetic

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import spanbench
-from spanbench.conf.manifest import Source
 from spanbench.conf.settings import check_settings
+from spanbench.conf.source import Source
 from spanbench.errors import InputError
 from spanbench.models.fetch import fetch
 from spanbench.workflows.plan import plan_run

@@ -4,7 +4,7 @@ import pytest
 
 import spanbench
 from spanbench.agents.base import LevelUnavailableError
-from spanbench.conf.manifest import Source
+from spanbench.conf.source import Source
 from spanbench.models.fetch import fetch
 from tests.span_tree import Tree
 from tests.support import (

@@ -1,4 +1,4 @@
-"""Traces as files: Chrome's format for Perfetto, and OTLP JSON for Jaeger's upload page."""
+"""Traces as files: for Perfetto, for Jaeger's upload page, and as MLHarness saves them."""
 
 import base64
 import json
@@ -18,6 +18,10 @@ def write_otlp_json(file: TextIO, batches: Iterable[Sequence[ReadableSpan]]) -> 
     _write_list(
         file, '{"resourceSpans": [', (group for batch in batches for group in _otlp(batch)), "]}"
     )
+
+
+def write_sdk_json(file: TextIO, batches: Iterable[Sequence[ReadableSpan]]) -> None:
+    file.writelines(f"{span.to_json()}\n\n" for batch in batches for span in batch)
 
 
 def write_chrome(file: TextIO, table: pa.Table, title: str) -> None:

@@ -20,10 +20,12 @@ PER_BATCH = tuple(name for name in _READERS if name != ENERGY)
 
 class GpuGauge:
     def __init__(self, name: str, uuid: str | None) -> None:
-        import pynvml
-
         if uuid is None:
             raise CounterUnavailableError("the model is not on an NVIDIA GPU")
+        try:
+            import pynvml
+        except ImportError:
+            raise CounterUnavailableError("this environment lacks nvidia-ml-py") from None
         self._nvml, self._read = pynvml, _READERS[name]
         try:
             pynvml.nvmlInit()

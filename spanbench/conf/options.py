@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from spanbench.errors import InputError, unknown_name
 
+DECODING_OPTIONS = ("max_input_tokens", "min_new_tokens", "max_new_tokens", "num_beams")
+MODEL_OPTIONS = ("weights", "use_inv_map", *DECODING_OPTIONS)
+"""The keys that change a model's manifest, whatever the backend."""
 _SWITCH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 

@@ -1,0 +1,61 @@
+"""ExecuTorch's runtime, on the CPU."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime
+
+from spanbench.agents.base import ModelRequest, OperatorProfiler
+from spanbench.datasets.base import Array
+from spanbench.errors import InputError, one_line
+from spanbench.models.calling import find_tensors
+from spanbench.models.readers.executorch import METHOD, execution_plan, layers_file
+
+
+class ExecuTorchAgent:
+    device = "cpu"
+
+    def __init__(self, request: ModelRequest) -> None:
+        self._path = path = Path(request.model.path)
+        if request.device not in ("auto", "cpu"):
+            raise InputError(f"the executorch backend has no {request.device}; use --device cpu")
+        if request.workers > 1:
+            raise InputError(
+                "an ExecuTorch program has one set of buffers, and so runs one batch at a time; "
+                "drop --workers"
+            )
+        if "delegate" in request.options and not layers_file(path).is_file():
+            raise InputError(f"--option delegate: {path} is lowered already; drop the option")
+        portable_lib._unsafe_reset_threadpool(request.threads)
+        self.dtype = request.model.dtype
+        self._program = LoadedProgram(path)
+        self.predict = self._program.predict
+
+    def planned_memory_bytes(self) -> int:
+        # The first buffer stands for the constants.
+        return int(sum(execution_plan(self._path).non_const_buffer_sizes[1:]))
+
+    def operator_profiler(self, scratch: Path) -> OperatorProfiler:
+        from spanbench.agents.executorch_operators import EtDumpProfiler
+
+        return EtDumpProfiler(self._path, scratch)
+
+
+class LoadedProgram:
+    def __init__(self, path: Path, **settings: Any) -> None:
+        try:
+            self.program = Runtime.get().load_program(path, **settings)
+            self._method = self.program.load_method(METHOD)
+        except RuntimeError as error:
+            raise InputError(
+                f"ExecuTorch cannot load {path} ({one_line(error, 150)}); it may be cut off, or "
+                "need a delegate or an operator that this build lacks"
+            ) from error
+
+    def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        tensors = [torch.from_numpy(np.ascontiguousarray(array)) for array in inputs]
+        return [out.numpy() for out in find_tensors(self._method.execute(tensors), torch.Tensor)]

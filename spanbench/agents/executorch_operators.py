@@ -1,0 +1,102 @@
+"""Operator and delegate events from ExecuTorch's ETDump."""
+
+import json
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any, NamedTuple
+
+from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+from spanbench.agents.base import LevelUnavailableError, Predict
+from spanbench.agents.executorch import LoadedProgram
+from spanbench.datasets.base import Array
+from spanbench.models.readers.executorch import layers_file
+from spanbench.tracer.operators import Capture, Operator
+from spanbench.tracer.recorder import wall_clock_offset_ns
+
+_EXECUTE = "Method::execute"
+_KERNEL_PREFIX = "native_call_"
+_DELEGATE = "DELEGATE_CALL"
+
+
+class _Call(NamedTuple):
+    thread: int
+    start_ns: int
+    end_ns: int
+
+
+class EtDumpProfiler:
+    """The event tracer is on from a program's loading, so this loads its own."""
+
+    def __init__(self, path: Path, scratch: Path) -> None:
+        self._loaded = LoadedProgram(path, enable_etdump=True, debug_buffer_size=0)
+        self._dump_path = scratch / "etdump"
+        self._calls: list[_Call] = []
+        self._layers: dict[str, list[str]] = {}
+        if layers_file(path).is_file():
+            self._layers = json.loads(layers_file(path).read_bytes())
+
+    @contextmanager
+    def capture(self) -> Iterator[Predict]:
+        yield self._predict
+
+    def results(self) -> Capture:
+        calls, self._calls = self._calls, []
+        runs = self._read_runs()
+        if len(runs) != len(calls):
+            raise LevelUnavailableError(f"ETDump holds {len(runs)} of {len(calls)} calls")
+        whole = [next(event for event in run if event.name == _EXECUTE) for run in runs]
+        # Its clock runs as ours does, from an origin of its own. Each run lies within its call.
+        pairs = list(zip(calls, whole, strict=True))
+        least = max(call.start_ns - run.start_time for call, run in pairs)
+        most = min(call.end_ns - run.end_time for call, run in pairs)
+        shift_ns = (least + most) // 2 + wall_clock_offset_ns()
+        return Capture(
+            [
+                operator
+                for call, run in zip(calls, runs, strict=True)
+                for operator in self._operators(run, call, shift_ns)
+            ]
+        )
+
+    def _predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        start_ns = perf_counter_ns()
+        outputs = self._loaded.predict(inputs)
+        self._calls.append(_Call(threading.get_native_id(), start_ns, perf_counter_ns()))
+        return outputs
+
+    def _read_runs(self) -> list[list[Any]]:
+        """Writing the dump also empties it."""
+        try:
+            self._loaded.program.write_etdump_result_to_file(
+                str(self._dump_path), f"{self._dump_path}.debug"
+            )
+        except RuntimeError:
+            raise LevelUnavailableError("this build of ExecuTorch has no event tracer") from None
+        dump = deserialize_from_etdump_flatcc(self._dump_path.read_bytes())
+        self._dump_path.unlink()
+        return [
+            [event.profile_event for event in run.events if event.profile_event]
+            for run in dump.run_data
+            if run.name == "Execute"
+        ]
+
+    def _operators(self, run: list[Any], call: _Call, shift_ns: int) -> Iterator[Operator]:
+        """A delegate's operators are put inside its call by their times, as they have no layer."""
+        for event in run:
+            start_ns, end_ns = event.start_time + shift_ns, event.end_time + shift_ns
+            node = event.delegate_debug_id_str
+            if node or event.name == _DELEGATE:
+                name = re.sub(r" #\d+$", "", node) if node else _DELEGATE
+                details = (("op.type", name), *[("op.node", node)] * bool(node))
+                yield Operator(name, call.thread, start_ns, end_ns, attributes=details)
+            elif (event.name or "").startswith(_KERNEL_PREFIX):
+                name = event.name.removeprefix(_KERNEL_PREFIX)
+                layers = tuple(self._layers.get(str(event.instruction_id), ()))
+                call_ns = call.start_ns + wall_clock_offset_ns()
+                details = (("op.type", name),)
+                yield Operator(name, call.thread, start_ns, end_ns, call_ns, layers, details)

@@ -1,0 +1,39 @@
+"""`spanbench audit`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from spanbench.cli import options as opt
+from spanbench.cli.exit_status import ExitStatus
+
+
+def audit(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A VALID run's folder.")],
+    tests: Annotated[
+        list[str] | None,
+        typer.Option("--test", metavar="NAME", help="TEST01, TEST04 or TEST06. Default: all."),
+    ] = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Run MLPerf's compliance tests on a run's model. Each takes as long as the run did."""
+    from spanbench.report.compliance import print_verdicts
+    from spanbench.report.console import make_console
+    from spanbench.report.progress import ProgressDisplay
+    from spanbench.report.summary import describe_system
+    from spanbench.store.run_folder import load
+    from spanbench.workflows.audit import audit_run
+
+    stored = load(run)
+    with ProgressDisplay() as display:
+        verdicts = audit_run(stored, tests or (), display)
+    failed = any(each.verdict == "fail" for each in verdicts)
+    if as_json:
+        found = {"passed": not failed, "tests": [each.model_dump() for each in verdicts]}
+        print(json.dumps(found, indent=2))
+    else:
+        print_verdicts(make_console(), f"Audit of {describe_system(stored)}", verdicts)
+    if failed:
+        raise typer.Exit(ExitStatus.INVALID)

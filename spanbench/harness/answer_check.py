@@ -1,0 +1,107 @@
+"""TEST01's comparison: each response logged in performance mode against the accuracy pass's."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from spanbench.accuracy.base import Responses, Scorer
+from spanbench.accuracy.log import read_responses
+from spanbench.conf.registry import load_plugin, registered
+from spanbench.datasets.base import Dataset
+from spanbench.errors import InputError
+from spanbench.harness.link import Link, Phase
+from spanbench.harness.system import SystemSpec, open_dataset
+
+_ROUNDING = 1e-4
+"""Of a response's largest value. Another batch size moves float32 logits by about 1e-5 of it."""
+_ROUNDING_STEPS = 4
+
+
+@dataclass(frozen=True)
+class AnswersJob:
+    system: SystemSpec
+    reference_log: str
+    test_log: str
+    output_dtype: str | None
+    """For a data set that answers with the model's output as it is."""
+    compute_dtype: str | None
+    scratch: str
+
+
+@dataclass(frozen=True)
+class Answers:
+    compared: int
+    rounded: int
+    """Those that differ, but only as floating-point sums in another order do."""
+    wrong: int
+    first_wrong_sample: int | None
+    scores: tuple[str, ...]
+    """If any was rounded: the scorer's line for the logged samples, in each of the two logs."""
+
+
+def compare_answers(job: AnswersJob, link: Link) -> Answers:
+    """Responses can be 64 MB each, so only digests are held; those that differ go to the disk."""
+    link.begin(Phase("comparing the responses"))
+    reference, test = Path(job.reference_log), Path(job.test_log)
+    digests: dict[int, bytes] = {}
+    for index, response in _stepping(reference, link):
+        digests.setdefault(index, hashlib.sha256(response).digest())
+    differing: dict[int, list[Path]] = {}
+    logged, compared = set(), 0
+    for index, response in _stepping(test, link):
+        if index not in digests:
+            continue
+        compared += 1
+        logged.add(index)
+        if hashlib.sha256(response).digest() != digests[index]:
+            (path := Path(job.scratch) / f"response-{compared}").write_bytes(response)
+            differing.setdefault(index, []).append(path)
+    if not differing:
+        return Answers(compared, 0, 0, None, ())
+
+    dataset = open_dataset(job.system.dataset, job.system.data)
+    dtype = getattr(dataset, "response_dtype", job.output_dtype)
+    rounded, wrong = 0, []
+    for index, expected in _stepping(reference, link):
+        for path in differing.pop(index, ()):
+            if dtype and _within_rounding(expected, path.read_bytes(), dtype, job.compute_dtype):
+                rounded += 1
+            else:
+                wrong.append(index)
+    logs = (((i, r) for i, r in _stepping(log, link) if i in logged) for log in (reference, test))
+    scores = () if wrong else _scores(job.system.dataset, dataset, logs)
+    return Answers(compared, rounded, len(wrong), min(wrong, default=None), scores)
+
+
+def _stepping(log: Path, link: Link) -> Iterator[tuple[int, bytes]]:
+    for entry in read_responses(log):
+        link.step()
+        yield entry
+
+
+def _within_rounding(expected: bytes, found: bytes, dtype: str, computed_in: str | None) -> bool:
+    if len(expected) != len(found) or np.dtype(dtype).kind != "f":
+        return False
+    reference, test = np.frombuffer(expected, dtype), np.frombuffer(found, dtype)
+    # Classes and sample indices are sent as floats too, and the next one is not rounding.
+    is_whole = (reference == np.rint(reference)) & (test == np.rint(test))
+    if (reference != test)[is_whole].any():
+        return False
+    step = {"float16": 2**-10, "tf32": 2**-10, "bfloat16": 2**-7}.get(computed_in or "", 0)
+    share = max(_ROUNDING, _ROUNDING_STEPS * max(step, float(np.finfo(dtype).eps)))
+    scale = np.abs(reference[~is_whole]).max(initial=0)
+    return bool(np.allclose(test, reference, rtol=0, atol=share * scale, equal_nan=True))
+
+
+def _scores(name: str, dataset: Dataset, logs: Iterator[Responses]) -> tuple[str, ...]:
+    if name not in registered("scorer") or getattr(dataset, "unscorable", None):
+        return ()
+    scorer: Scorer = load_plugin("scorer", name)
+    try:
+        return tuple(scorer(dataset, responses).text for responses in logs)
+    except InputError:
+        # The few samples that were logged may have no score, as with half of a question's windows.
+        return ()

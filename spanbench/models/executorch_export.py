@@ -1,0 +1,84 @@
+"""A PyTorch module lowered to an ExecuTorch program."""
+
+import json
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spanbench.conf.choices import Delegate, Dtype
+from spanbench.errors import InputError, one_line
+from spanbench.models.artifact import Artifact
+from spanbench.models.conversion import Conversion
+from spanbench.models.readers.executorch import layers_file
+from spanbench.models.torch_export import Exportable, exportable, layer_paths
+from spanbench.models.torch_module import weights_dtype
+from spanbench.store.cache import cached_folder, fingerprint
+
+_FILE_NAME = "model.pte"
+_EXPORT_VERSION = 1
+
+
+def export_program(artifact: Artifact, conversion: Conversion) -> Artifact:
+    """Memory is planned for the largest input, so a program is for one largest batch size."""
+    if conversion.dtype in (Dtype.TF32, Dtype.BFLOAT16):
+        raise InputError(f"export to ExecuTorch has no {conversion.dtype}; use --dtype float32")
+    delegate = Delegate.parse(conversion.options.get("delegate", Delegate.XNNPACK))
+    largest = artifact.batch_size or min(
+        conversion.max_batch_size, artifact.max_batch_size or conversion.max_batch_size
+    )
+    model = exportable(artifact, conversion.dtype, conversion.sample, largest)
+    key = fingerprint(_EXPORT_VERSION, version("executorch"), delegate, model.key)
+    folder = cached_folder(
+        "executorch", key, lambda new: _export(model, artifact, delegate, new / _FILE_NAME)
+    )
+    return replace(
+        artifact,
+        format="pte",
+        path=str(folder / _FILE_NAME),
+        entry="",
+        dtype=weights_dtype(model.module) or artifact.input_dtype,
+    )
+
+
+def _export(model: Exportable, artifact: Artifact, delegate: Delegate, path: Path) -> None:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    shapes = _free_axes(artifact, batch_size=len(model.example[0]))
+    try:
+        graph = torch.export.export(model.module, model.example, dynamic_shapes=(shapes,))
+        partitioners = [XnnpackPartitioner()] if delegate is Delegate.XNNPACK else []
+        program = to_edge_transform_and_lower(graph, partitioner=partitioners).to_executorch()
+    except Exception as error:
+        raise InputError(
+            f"this model cannot be exported to ExecuTorch ({one_line(error, limit=200)}); "
+            "export it yourself and give the .pte file, or use --backend pytorch"
+        ) from error
+    with path.open("wb") as file:
+        program.write_to_file(file)
+    layers_file(path).write_text(json.dumps(_layers_by_instruction(program)), encoding="utf-8")
+
+
+def _free_axes(artifact: Artifact, batch_size: int) -> tuple[dict[int, Any], ...]:
+    batch = batch_size if artifact.batch_size else (1, batch_size)
+    return tuple(
+        {
+            number: torch.export.Dim.AUTO(min=axis[0], max=axis[1])
+            for number, axis in enumerate((batch, *spec.shape))
+            if isinstance(axis, tuple) and axis[0] < axis[1]
+        }
+        for spec in artifact.inputs
+    )
+
+
+def _layers_by_instruction(program: Any) -> dict[int, list[str]]:
+    """A delegate's call stands for many nodes, and so has no layer."""
+    # By now a node's handle is the number of its instruction.
+    return {
+        node.meta["debug_handle"]: layer_paths(path for path, _ in stack.values())
+        for node in program.exported_program().graph.nodes
+        if "debug_handle" in node.meta and (stack := node.meta.get("nn_module_stack"))
+    }

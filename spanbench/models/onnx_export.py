@@ -1,0 +1,59 @@
+"""A PyTorch module exported to ONNX."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spanbench.datasets.base import Array
+from spanbench.errors import InputError, one_line
+from spanbench.models.artifact import Artifact
+from spanbench.models.onnx_layers import LAYERS_KEY, TORCH_SCOPES_KEY, torch_module_paths
+from spanbench.models.primitives.onnx import OPSET
+from spanbench.models.readers.onnx import read_onnx
+from spanbench.models.torch_export import Exportable, exportable, layer_paths
+from spanbench.store.cache import cached_folder, fingerprint
+
+_FILE_NAME = "model.onnx"
+_EXPORT_VERSION = 2
+_STACK_TRACE_KEY = "pkg.torch.onnx.stack_trace"
+
+
+def export_to_onnx(artifact: Artifact, dtype: str | None, sample: Sequence[Array]) -> Artifact:
+    # The exporter takes an axis of length 1 to be fixed, so the example has two samples.
+    model = exportable(artifact, dtype, sample, artifact.batch_size or 2)
+    key = fingerprint(_EXPORT_VERSION, version("onnx"), version("onnxscript"), model.key)
+    folder = cached_folder("export", key, lambda new: _export(model, artifact, new / _FILE_NAME))
+    return read_onnx(Artifact("onnx", str(folder / _FILE_NAME), fingerprint=artifact.fingerprint))
+
+
+def _export(model: Exportable, artifact: Artifact, path: Path) -> None:
+    free_axes = [
+        ([] if artifact.batch_size else [0])
+        + [number for number, axis in enumerate(spec.shape, start=1) if isinstance(axis, tuple)]
+        for spec in artifact.inputs
+    ]
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free_axes)
+    try:
+        program: Any = torch.onnx.export(
+            model.module,
+            model.example,
+            dynamo=True,
+            opset_version=OPSET,
+            input_names=[spec.name for spec in artifact.inputs],
+            dynamic_shapes=(shapes,),
+        )
+    except Exception as error:
+        cause = one_line(error.__cause__ or error, limit=200)
+        raise InputError(
+            f"PyTorch cannot export this model to ONNX ({cause}); "
+            "export it yourself and give the .onnx file, or use --backend pytorch"
+        ) from error
+    for node in program.model.graph.all_nodes():
+        # It holds this computer's file paths.
+        node.metadata_props.pop(_STACK_TRACE_KEY, None)
+        scopes = torch_module_paths(node.metadata_props.get(TORCH_SCOPES_KEY, ""))
+        node.metadata_props[LAYERS_KEY] = "/".join(layer_paths(scopes))
+    program.save(path)

@@ -1,0 +1,80 @@
+"""Any artefact that MXNet can run as a graph: its symbol and its parameters."""
+
+import glob
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+
+from spanbench.errors import InputError, one_line
+from spanbench.models.artifact import Artifact
+from spanbench.models.definitions import DEFINITIONS
+from spanbench.models.formats import MXNET_SYMBOL_SUFFIX, cut_off
+from spanbench.models.primitives.mxnet import MxnetPrimitives
+
+
+@dataclass(frozen=True)
+class Graph:
+    symbol: Any
+    parameters: dict[str, Any]
+    input_names: list[str]
+    """In the order of the artefact's inputs."""
+
+
+def read_symbol(unread: Artifact) -> Artifact:
+    """A symbol has no input shapes. Of several epochs' parameters, the last is taken."""
+    path = Path(unread.path)
+    prefix = path.name[: -len(MXNET_SYMBOL_SUFFIX)]
+    epochs = sorted(path.parent.glob(f"{glob.escape(prefix)}-[0-9][0-9][0-9][0-9].params"))
+    if not epochs:
+        raise InputError(f"{path} has no {prefix}-0000.params beside it; copy its parameters there")
+    return replace(unread, data_files=(str(epochs[-1]),))
+
+
+def graph_of_files(artifact: Artifact) -> Graph:
+    path, parameters_path = Path(artifact.path), Path(artifact.data_files[0])
+    try:
+        symbol = mx.sym.load(str(path))
+    except mx.MXNetError as error:
+        raise cut_off(path, "an MXNet symbol", one_line(error, 80)) from error
+    try:
+        stored = mx.nd.load(str(parameters_path)).items()
+    except (mx.MXNetError, AttributeError) as error:
+        raise cut_off(parameters_path, "a file of named MXNet parameters") from error
+    parameters = {name.removeprefix("arg:").removeprefix("aux:"): array for name, array in stored}
+    # A symbol that was saved for training also takes labels, which inference does not read.
+    free = [n for n in symbol.list_inputs() if n not in parameters and not n.endswith("_label")]
+    given = [spec.name for spec in artifact.inputs]
+    if len(free) != len(given):
+        raise InputError(
+            f"{path} takes {', '.join(free[:5])}{' and more' * (len(free) > 5)}, but samples have "
+            f"{len(given)}; give an --input for each, and check that {parameters_path.name} is its"
+        )
+    return Graph(symbol, parameters, given if set(given) == set(free) else free)
+
+
+def graph_of_definition(artifact: Artifact) -> Graph:
+    primitives = MxnetPrimitives(artifact.path, "float32")
+    names = [spec.name for spec in artifact.inputs]
+    outputs = DEFINITIONS[artifact.entry].build(primitives)(*map(mx.sym.var, names))
+    parameters = {name: mx.nd.array(array) for name, array in primitives.parameters.items()}
+    return Graph(_grouped(outputs), parameters, names)
+
+
+def graph_of_block(block: Any, artifact: Artifact) -> Graph:
+    """A hybridized block hides its operators from the profiler; its bound symbol does not."""
+    # A first call gives deferred parameters their shapes and values.
+    block(*(mx.nd.zeros((1, *_largest(spec.shape)), dtype=spec.dtype) for spec in artifact.inputs))
+    names = [f"spanbench_{spec.name}" for spec in artifact.inputs]
+    parameters = {name: each.data() for name, each in block.collect_params().items()}
+    block.hybridize(False)
+    return Graph(_grouped(block(*map(mx.sym.var, names))), parameters, names)
+
+
+def _largest(shape: tuple[Any, ...]) -> list[int]:
+    return [axis[1] if isinstance(axis, tuple) else axis for axis in shape]
+
+
+def _grouped(outputs: Any) -> Any:
+    return mx.sym.Group(list(outputs)) if isinstance(outputs, list | tuple) else outputs

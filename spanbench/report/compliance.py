@@ -1,0 +1,142 @@
+"""The checks of MLPerf's compliance tests, each with its verdict in words."""
+
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from spanbench.conf.choices import Scenario
+from spanbench.report.console import print_wrapped
+from spanbench.report.units import counted, duration_ns, significant
+from spanbench.store.audit import TESTS, Check, Verdict
+from spanbench.store.detail_log import DetailLog
+from spanbench.store.result import Performance
+
+FIRST_TOKEN, END_TOKEN, LENGTH = "first token", "end token", "token count"
+_MARGIN, _WIDE_MARGIN = 0.1, 0.2
+_SHORT_NS = {Scenario.SINGLE_STREAM: 200_000, Scenario.MULTI_STREAM: 1_600_000}
+_CACHED_SPEED_UP = 1.5
+_CACHED_SAVING_NS = 20_000
+_LOOKS = {
+    "pass": ("PASS", "bold green"),
+    "fail": ("FAIL", "bold red"),
+    "not applicable": ("-", "dim"),
+}
+
+
+def same_speed(scenario: Scenario, run: Performance, test: DetailLog) -> Check:
+    """TEST01's: logging responses may move the score by little, either way."""
+    assert run.value
+    margin = _WIDE_MARGIN if run.value <= _SHORT_NS.get(scenario, 0) else _MARGIN
+    score = test.values.get(run.metric) or 0
+    fits = abs(score / run.value - 1) <= margin
+    advice = "" if fits else "; on a busy machine, audit again when it is quiet"
+    return _speed_check(run, test, fits, f"{margin:.0%} either way is allowed{advice}")
+
+
+def no_faster(run: Performance, test: DetailLog) -> Check:
+    """TEST04's. MLCommons' script gives every stream run the wide margin."""
+    assert run.value
+    score, is_latency = test.values.get(run.metric), run.unit == "ns"
+    margin = _WIDE_MARGIN if is_latency else _MARGIN
+    speed_up = (run.value / score if is_latency else score / run.value) if score else 0
+    return _speed_check(run, test, speed_up < 1 + margin, f"under {margin:.0%} faster is allowed")
+
+
+def _speed_check(run: Performance, test: DetailLog, fits: bool, rule: str) -> Check:
+    def shown(value: float | None) -> str:
+        if not value:
+            return "no score"
+        return duration_ns(value) if run.unit == "ns" else f"{significant(value)} samples/s"
+
+    is_valid = test.values["result_validity"] == "VALID" and not test.errors
+    detail = f"{shown(test.values.get(run.metric))} against the run's {shown(run.value)}; {rule}"
+    if not is_valid:
+        detail += "; the test's own run is INVALID"
+    return Check(name="speed", passed=fits and is_valid, detail=detail)
+
+
+def same_answers(compared: int, rounded: int, wrong: int, first_wrong: int | None) -> Check:
+    responses = counted(compared, "response")
+    if not compared:
+        detail = "no logged response is of a sample that the accuracy pass answered"
+    elif wrong:
+        detail = f"{wrong:,} of {responses} differ, the first for sample {first_wrong}"
+    elif rounded:
+        detail = f"{responses} match, {rounded:,} of them only to within rounding"
+    else:
+        detail = f"{responses} match in every byte"
+    return Check(name="answers", passed=bool(compared and not wrong), detail=detail)
+
+
+def repeats_no_faster(first_ns: Sequence[int], again_ns: Sequence[int]) -> Check:
+    pairs = list(zip(first_ns, again_ns, strict=True))
+    is_cached = (
+        median(first / max(1, again) for first, again in pairs) > _CACHED_SPEED_UP
+        and median(first - again for first, again in pairs) > _CACHED_SAVING_NS
+    )
+    detail = (
+        f"a new sample takes {duration_ns(median(first_ns))}, and the same one again "
+        f"{duration_ns(median(again_ns))} (medians of {len(pairs)})"
+    )
+    return Check(name="repeats", passed=not is_cached, detail=detail)
+
+
+def honest_tokens(log: Path, scenario: Scenario, end_ids: Collection[int]) -> list[Check]:
+    """TEST06's three checks. Offline sends no first token."""
+    entries = json.loads(log.read_bytes())
+    answers = [(entry, _tokens(entry["data"])) for entry in entries]
+    faults = {
+        FIRST_TOKEN: (
+            "begin with another token than the one that was timed, as beam search can",
+            [not entry["data"].startswith(entry.get("token_data") or "-") for entry, _ in answers],
+        ),
+        END_TOKEN: (
+            "end in more than one end token",
+            [len(tokens) > 1 and set(tokens[-2:]) <= set(end_ids) for _, tokens in answers],
+        ),
+        LENGTH: (
+            "have another length than the count that was reported",
+            [entry.get("token_count") != len(tokens) for entry, tokens in answers],
+        ),
+    }
+    if scenario is Scenario.OFFLINE:
+        del faults[FIRST_TOKEN]
+    responses = counted(len(entries), "response")
+    return [
+        Check(
+            name=name,
+            passed=bool(entries) and not any(found),
+            detail=f"{sum(found):,} of {responses} {fault}"
+            if any(found)
+            else f"right in {responses}",
+        )
+        for name, (fault, found) in faults.items()
+    ]
+
+
+def _tokens(hex_digits: str) -> list[int]:
+    tokens: list[int] = np.frombuffer(bytes.fromhex(hex_digits), np.int64).tolist()
+    return tokens
+
+
+def print_verdicts(console: Console, title: str, verdicts: Sequence[Verdict]) -> None:
+    table = Table.grid(padding=(0, 2))
+    for no_wrap in (True, True, False):
+        table.add_column(no_wrap=no_wrap, overflow="fold")
+    for each in verdicts:
+        claim = Text(f"does not apply: {each.why}", "dim") if each.why else TESTS[each.test]
+        table.add_row(each.test, Text(*_LOOKS[each.verdict]), claim)
+        for check in each.checks:
+            style = "dim" if check.passed else "red"
+            outcome = "ok" if check.passed else "FAIL"
+            table.add_row("", Text(outcome, style), Text(f"{check.name}: {check.detail}", style))
+    console.print()
+    console.print(Text(title, "bold"))
+    print_wrapped(console, Padding.indent(table, 2))

@@ -1,0 +1,47 @@
+"""A run's compliance tests: `audit/TESTnn/`, with LoadGen's logs and a `verdict.json`."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from spanbench.errors import InputError
+from spanbench.store import layout
+from spanbench.store.run_folder import read_versioned
+
+AUDIT_FORMAT_VERSION = 1
+TESTS = {
+    "TEST01": "answers in performance mode are those of the accuracy pass",
+    "TEST04": "no answer is cached",
+    "TEST06": "tokens are counted honestly",
+}
+
+
+class Check(BaseModel):
+    name: str
+    passed: bool
+    detail: str
+
+
+class Verdict(BaseModel):
+    format_version: int = AUDIT_FORMAT_VERSION
+    test: str
+    verdict: Literal["pass", "fail", "not applicable"]
+    why: str | None = None
+    """Why it does not apply."""
+    checks: list[Check]
+
+
+def verdict_from(test: str, checks: list[Check]) -> Verdict:
+    passed = all(check.passed for check in checks)
+    return Verdict(test=test, verdict="pass" if passed else "fail", checks=checks)
+
+
+def read_verdict(run_folder: Path, test: str) -> Verdict | None:
+    path = run_folder / layout.AUDIT / test / layout.VERDICT
+    try:
+        return read_versioned(path, Verdict, AUDIT_FORMAT_VERSION)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,231 @@
+"""`audit`: MLPerf's compliance tests of a stored run, into its `audit/` folder."""
+
+import tempfile
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from spanbench.accuracy.log import read_responses
+from spanbench.errors import InputError, RunError, one_line, unknown_name
+from spanbench.harness.accuracy_pass import AccuracyJob, unscored_pass
+from spanbench.harness.answer_check import AnswersJob, compare_answers
+from spanbench.harness.cache_check import RepeatJob, time_repeats
+from spanbench.harness.link import Phase
+from spanbench.harness.loadgen import LoadGenTest
+from spanbench.harness.preparation import prepare
+from spanbench.harness.supervisor import Supervisor
+from spanbench.harness.timed_pass import TimedJob, timed_pass
+from spanbench.report import compliance
+from spanbench.store import layout
+from spanbench.store.atomic import remove, replacing
+from spanbench.store.audit import TESTS, Check, Verdict, verdict_from
+from spanbench.store.detail_log import DetailLog, read_detail_log
+from spanbench.store.result import Performance
+from spanbench.store.run_folder import Run, result_json
+from spanbench.workflows.open_run import Narrator
+from spanbench.workflows.replay import plan_again, require_same_system
+
+# MLCommons' values.
+_SAMPLING = {"accuracy_log_rng_seed": 720381539243781796}
+_LOGGED_RESPONSES = (64, 4096)
+_REPEATED_SAMPLE = 3
+_LOGGED_GENERATIONS = 100
+_LOGGED_BYTES = 256_000_000
+_PERFORMANCE_ONLY = 2
+_TOKEN_LINES = {
+    compliance.FIRST_TOKEN: "First token",
+    compliance.END_TOKEN: "EOS",
+    compliance.LENGTH: "Sample length",
+}
+
+
+def audit_run(run: Run, asked: Collection[str], listener: Narrator) -> list[Verdict]:
+    """Each test replaces its own earlier folder, and only once it has a verdict."""
+    names = [name.upper() for name in asked] or list(TESTS)
+    for name in set(names) - set(TESTS):
+        raise InputError(f"--test: {unknown_name('test', name, TESTS)}")
+    performance = _auditable(run)
+    folder = run.folder / layout.AUDIT
+    try:
+        (folder / layout.LOGS).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
+            audit = _Audit(run, performance, Path(scratch), listener)
+            return [audit.run_test(name) for name in TESTS if name in names]
+    except OSError as error:
+        raise RunError(f"cannot write to {folder}: {one_line(error)}") from error
+
+
+def _auditable(run: Run) -> Performance:
+    if run.performance is None:
+        raise InputError(f"{run.folder} has no performance pass to audit; run it with --mode both")
+    if not (run.performance.valid and run.performance.value):
+        raise InputError(f"{run.folder} is INVALID, so no test can pass; make a VALID run first")
+    if run.performance.traced:
+        raise InputError(f"{run.folder} was traced while scored; run it without --trace-scored")
+    return run.performance
+
+
+class _Audit:
+    def __init__(
+        self, run: Run, performance: Performance, scratch: Path, listener: Narrator
+    ) -> None:
+        self._run, self._performance, self._scratch = run, performance, scratch
+        self._listener, plan = listener, plan_again(run)
+        settings = plan.settings
+        self._supervisor = Supervisor(
+            run.folder / layout.AUDIT / layout.LOGS,
+            scratch,
+            listener,
+            plan.threads,
+            settings.timeout,
+            settings.load_timeout,
+            plan.python,
+        )
+        job = replace(plan.prepare_job(scratch, scratch), calibrates=False)
+        self._prepared = prepared = self._supervisor.run("prepare", prepare, job)
+        require_same_system(run, prepared)
+        serving = replace(
+            prepared.system.serving, copy_inputs=bool(run.config["copy_inputs"].value)
+        )
+        self._system = replace(prepared.system, serving=serving)
+        self._test = LoadGenTest(
+            settings.scenario, plan.loadgen.values, prepared.sample_count, prepared.loaded_count, ""
+        )
+
+    def run_test(self, name: str) -> Verdict:
+        if why := self._why_not(name):
+            return Verdict(test=name, verdict="not applicable", why=why, checks=[])
+        tests: dict[str, Callable[[Path], list[Check]]] = {
+            "TEST01": self._same_answers,
+            "TEST04": self._no_cache,
+            "TEST06": self._honest_tokens,
+        }
+        folder = self._run.folder / layout.AUDIT / name
+        with replacing(folder) as partial:
+            partial.mkdir()
+            verdict = verdict_from(name, tests[name](partial))
+            (partial / layout.VERDICT).write_text(result_json(verdict), encoding="utf-8")
+            remove(folder)
+        self._listener.say(f"{name}: {verdict.verdict}")
+        return verdict
+
+    def _why_not(self, name: str) -> str | None:
+        serving, prepared = self._system.serving, self._prepared
+        reasons = {
+            "TEST01": {
+                "generated text depends on its batch, and this run batches": serving.generates
+                and serving.max_batch_size > 1
+            },
+            "TEST04": {
+                "what it generates takes another time for each sample": serving.generates,
+                "its samples differ in shape, and so in time": prepared.shape_count > 1,
+                "it needs 4 samples": prepared.loaded_count <= _REPEATED_SAMPLE,
+            },
+            "TEST06": {
+                "the model does not generate text": not serving.generates,
+                "the run measures no tokens": not self._test.settings["use_token_latencies"],
+            },
+        }
+        return next((reason for reason, holds in reasons[name].items() if holds), None)
+
+    def _same_answers(self, folder: Path) -> list[Check]:
+        reference = self._reference_log()
+        _, response = next(read_responses(reference))
+        fewest, most = _LOGGED_RESPONSES
+        target = min(most, max(fewest, _LOGGED_BYTES // max(1, len(response))))
+        log = self._timed("TEST01", folder, **_SAMPLING, accuracy_log_sampling_target=target)
+        with np.load(self._scratch / layout.OUTPUTS) as outputs:
+            dtype = next((outputs[name].dtype.name for name in outputs), None)
+        job = AnswersJob(
+            self._system,
+            str(reference),
+            str(folder / layout.ACCURACY_LOG),
+            dtype,
+            self._prepared.dtype,
+            str(self._scratch),
+        )
+        found = self._supervisor.run("TEST01", compare_answers, job)
+        answers = compliance.same_answers(
+            found.compared, found.rounded, found.wrong, found.first_wrong_sample
+        )
+        speed = compliance.same_speed(self._test.scenario, self._performance, log)
+        _write_check(folder / layout.VERIFY_PERFORMANCE, speed)
+        if answers.passed and found.rounded:
+            # MLPerf's PASS is for equal bytes. Otherwise it compares the two logs' scores.
+            (folder / layout.VERIFY_ACCURACY).write_text(f"{answers.detail}\n", encoding="utf-8")
+            for name, text in zip(layout.ROUNDING_SCORES, found.scores, strict=False):
+                (folder / name).write_text(f"{text}\n", encoding="utf-8")
+        else:
+            _write_check(folder / layout.VERIFY_ACCURACY, answers)
+        return [answers, speed]
+
+    def _no_cache(self, folder: Path) -> list[Check]:
+        log = self._timed(
+            "TEST04",
+            folder,
+            performance_issue_unique=0,
+            performance_issue_same=1,
+            performance_issue_same_index=_REPEATED_SAMPLE,
+        )
+        job = RepeatJob(self._system, self._prepared.loaded_count)
+        repeats = self._supervisor.run("TEST04", time_repeats, job)
+        checks = [
+            compliance.no_faster(self._performance, log),
+            compliance.repeats_no_faster(repeats.first_ns, repeats.again_ns),
+        ]
+        _write_check(folder / layout.VERIFY_PERFORMANCE, *checks)
+        return checks
+
+    def _honest_tokens(self, folder: Path) -> list[Check]:
+        self._timed(
+            "TEST06",
+            folder,
+            **_SAMPLING,
+            accuracy_log_sampling_target=_LOGGED_GENERATIONS,
+            min_query_count=_LOGGED_GENERATIONS,
+            min_duration=0,
+            sample_concatenate_permutation=0,
+        )
+        checks = compliance.honest_tokens(
+            folder / layout.ACCURACY_LOG, self._test.scenario, self._prepared.end_token_ids
+        )
+        passed = {check.name: check.passed for check in checks}
+        lines = (
+            f"{title} check pass: {passed.get(n, 'Skipped')}\n" for n, title in _TOKEN_LINES.items()
+        )
+        (folder / layout.VERIFY_ACCURACY).write_text("".join(lines), encoding="utf-8")
+        return checks
+
+    def _reference_log(self) -> Path:
+        """The run's own, or else that of an accuracy pass made now, which needs no labels."""
+        if self._run.accuracy:
+            return self._run.folder / layout.ACCURACY / layout.ACCURACY_LOG
+        folder, test = self._scratch / layout.ACCURACY, self._test
+        settings = test.settings | {
+            "performance_issue_same": False,
+            "performance_issue_unique": False,
+        }
+        test = replace(test, settings=settings, sample_count=test.loaded_count, accuracy=True)
+        job = AccuracyJob(self._system, replace(test, log_dir=str(folder)))
+        self._supervisor.run("accuracy", unscored_pass, job)
+        return folder / layout.ACCURACY_LOG
+
+    def _timed(self, name: str, folder: Path, **changes: int) -> DetailLog:
+        """Through an audit.config, as LoadGen's log must show that one was read."""
+        config = folder / layout.AUDIT_CONFIG
+        lines = ({"mode": _PERFORMANCE_ONLY} | changes).items()
+        config.write_text("".join(f"*.*.{key} = {value}\n" for key, value in lines))
+        test = replace(self._test, log_dir=str(folder), audit_config=str(config))
+        expected_s = None if "min_duration" in changes else self._performance.duration_s
+        phase, timings = Phase(name, expected_s=expected_s), self._scratch / "timings.npy"
+        self._supervisor.run(name, timed_pass, TimedJob(self._system, test, phase, str(timings)))
+        return read_detail_log(folder / layout.DETAIL_LOG)
+
+
+def _write_check(path: Path, *checks: Check) -> None:
+    """With the last line that MLCommons' submission checker looks for."""
+    verdict = "TEST PASS" if all(check.passed for check in checks) else "TEST FAIL"
+    lines = [*(f"{check.name}: {check.detail}" for check in checks), verdict]
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")

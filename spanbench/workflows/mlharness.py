@@ -1,0 +1,172 @@
+"""MLHarness's flags as those of `spanbench run`, and a run's logs where MLHarness leaves them."""
+
+import itertools
+import json
+import os
+import shutil
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from spanbench.agents.choice import choose_backend
+from spanbench.conf.benchmarks import BENCHMARKS
+from spanbench.conf.choices import Mode, Scenario, TraceLevel
+from spanbench.conf.manifest import Manifest
+from spanbench.conf.registry import load_plugin
+from spanbench.conf.text_files import read_text
+from spanbench.conf.user_conf import conf_text, read_user_conf
+from spanbench.errors import InputError, RunError, one_line
+from spanbench.harness.rules import built_in_rules
+from spanbench.models.options import with_options
+from spanbench.models.reference import resolve_reference
+from spanbench.store import layout
+from spanbench.store.atomic import replacing
+from spanbench.workflows.mlharness_models import model_reference, refuse_code
+
+_DEFAULT_DATASET = "cnn"
+_LOGS = (layout.SUMMARY_LOG, layout.DETAIL_LOG, layout.ACCURACY_LOG, "mlperf_log_trace.json")
+
+
+@dataclass
+class Translation:
+    folder: Path
+    run: list[str] = field(default_factory=list)
+    export: list[str] = field(default_factory=list)
+    """Empty unless the trace is to be saved."""
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, flag: str, value: object) -> None:
+        if value is not None:
+            self.run += [flag] if value is True else [flag, str(value)]
+
+
+def translate(flags: Namespace) -> Translation:
+    model, options = model_reference(flags.model_name), _options(flags)
+    manifest = with_options(resolve_reference(model), options)
+    names = (flags.log_dir / f"run-{number}" for number in itertools.count(1))
+    result = Translation(next(name for name in names if not name.exists()), ["run", model])
+    scenario = Scenario.parse(flags.scenario)
+    result.add("--backend", flags.backend)
+    result.add("--device", device := _device(flags))
+    _add_data(result, flags, manifest)
+    _add_load(result, flags, scenario, manifest.conf_name or manifest.name)
+    _add_trace(result, flags, on_cpu=device == "cpu")
+    for key, value in options.items():
+        result.add("--option", f"{key}={value}")
+    _, source = choose_backend(manifest, flags.backend and flags.backend.lower())
+    if flags.security_check:
+        refuse_code(flags.model_name, source)
+    elif not source.hub and (source.file or "brats2019" in result.run):
+        # As MLHarness does, but only for the user's own files.
+        result.add("--trust-code", True)
+    result.add("--out", result.folder)
+    return result
+
+
+def publish_logs(folder: Path, log_dir: Path) -> None:
+    """An earlier run's are removed even if this one has none, so that they cannot pass for its."""
+    part = layout.PERFORMANCE if (folder / layout.PERFORMANCE).is_dir() else layout.ACCURACY
+    try:
+        for source in (*(folder / part / name for name in _LOGS), folder / layout.ACCURACY_TEXT):
+            (log_dir / source.name).unlink(missing_ok=True)
+            if source.is_file():
+                with replacing(log_dir / source.name) as partial:
+                    shutil.copyfile(source, partial)
+    except OSError as error:
+        raise RunError(f"the logs are in {folder}, not {log_dir}: {one_line(error)}") from None
+
+
+def _options(flags: Namespace) -> dict[str, str]:
+    options = {"use_inv_map": "true"} if flags.use_inv_map else {}
+    if not flags.config_file:
+        return options
+    path = flags.config_file_path
+    try:
+        found = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(found, dict) or {type(v) for v in found.values()} - {str, int, float, bool}:
+        raise InputError(
+            f'{path} must hold one object of plain values, such as {{"max_new_tokens": 64}}'
+        )
+    return options | {k: v if isinstance(v, str) else json.dumps(v) for k, v in found.items()}
+
+
+def _device(flags: Namespace) -> str | None:
+    if flags.use_gpu is False:
+        return "cpu"
+    return f"cuda:{flags.gpu_id or 0}" if flags.use_gpu or flags.gpu_id is not None else None
+
+
+def _add_data(result: Translation, flags: Namespace, manifest: Manifest) -> None:
+    name = (flags.dataset or manifest.dataset or _DEFAULT_DATASET).lower()
+    result.add("--dataset", name)
+    if getattr(load_plugin("dataset", name), "needs_data_dir", True):
+        if not (folder := os.environ.get("DATA_DIR")):
+            raise InputError(f"set DATA_DIR to the folder that holds {name}")
+        result.add("--data-dir", folder)
+    result.add("--count", flags.count or None)
+
+
+def _add_load(result: Translation, flags: Namespace, scenario: Scenario, conf_name: str) -> None:
+    mode = Mode.PERFORMANCE if flags.accuracy is False else Mode.ACCURACY
+    if flags.find_peak_performance:
+        mode = Mode.BOTH if flags.accuracy else Mode.PERFORMANCE
+    result.add("--scenario", scenario)
+    result.add("--mode", mode)
+    result.add("--find-peak", flags.find_peak_performance or None)
+    result.add("--max-batch-size", flags.max_batchsize)
+    result.add("--rules", "mlperf" if flags.time is None and mode is not Mode.ACCURACY else None)
+    result.add("--duration", flags.time)
+    result.add("--qps", flags.qps)
+    result.add("--samples-per-query", flags.samples_per_query)
+    rules, bound_ms = built_in_rules(conf_name, scenario), None
+    changes = _changes(result, flags, scenario, conf_name)
+    if flags.max_latency is not None:
+        bound_ms = round(1000 * flags.max_latency, 9)
+    elif flags.time and conf_name in BENCHMARKS and "server_target_latency_ns" not in changes:
+        # Quick rules would calibrate a bound, where MLHarness keeps MLPerf's.
+        bound_ms = rules.get("server_target_latency_ns", 0) / 1e6 or None
+    result.add("--max-latency-ms", bound_ms)
+
+
+def _changes(
+    result: Translation, flags: Namespace, scenario: Scenario, conf_name: str
+) -> dict[str, float]:
+    """What the two conf files set. If `--mlperf_conf` changes a rule, they are joined into one."""
+    rules, path = built_in_rules(conf_name, scenario), flags.user_conf
+    users = read_user_conf(path).settings(conf_name, scenario) if path else {}
+    edited = {}
+    if flags.mlperf_conf:
+        given = read_user_conf(flags.mlperf_conf).settings(conf_name, scenario)
+        edited = {name: value for name, value in given.items() if value != rules[name]}
+    if edited:
+        path = result.folder.with_suffix(".conf")
+        result.notes.append(f"{flags.mlperf_conf} differs from LoadGen's rules; see {path}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(conf_text(edited | users, scenario), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"--log_dir: cannot write {path}: {error.strerror}") from None
+    result.add("--user-conf", path)
+    return edited | users
+
+
+def _add_trace(result: Translation, flags: Namespace, on_cpu: bool) -> None:
+    level = TraceLevel.parse(flags.trace_level)
+    if level is TraceLevel.NONE:
+        if flags.save_trace_result or flags.gpu_trace:
+            result.notes.append("nothing is traced, as --trace_level is NO_TRACE")
+        return
+    if level.includes(TraceLevel.SYSTEM) and not (flags.gpu_trace or on_cpu):
+        level = TraceLevel.LIBRARY
+        result.notes.append("the trace stops at operators; --gpu_trace true goes on to kernels")
+    result.add("--trace-level", level)
+    host, port = os.environ.get("tracer_HOST"), os.environ.get("tracer_PORT")  # noqa: SIM112
+    if host and port:
+        result.add("--export", f"{host}:{port}")
+    elif host or port:
+        result.notes.append("the trace is not sent: that needs both tracer_HOST and tracer_PORT")
+    if flags.save_trace_result:
+        path = str(flags.save_trace_result_path)
+        result.export = ["export", str(result.folder), "--format", "sdk-json", "--out", path]

@@ -1,0 +1,50 @@
+"""MLHarness's model names, and its security check."""
+
+from pathlib import Path
+
+from spanbench.conf.source import Source
+from spanbench.errors import InputError
+from spanbench.models.formats import FORMATS
+from spanbench.models.reference import source_format
+
+_BUILT_IN = {"gpt_j": "gptj", "gpt-j": "gptj", "bert_cpu": "bert-large", "bert": "bert-large"}
+_RESNET = 'base = "resnet50", the recipe mlperf-resnet and label_offset = -1'
+_OTHER_WEIGHTS = "; resnet50 is built in, with other weights"
+_SSD = 'dataset = "coco", the recipe {} and a [detection] table'
+_TO_SUPPLY = {
+    "mlperf_resnet50_v1_5": ("resnet50_v1.pb", _RESNET + _OTHER_WEIGHTS),
+    "mlcommons_resnet_50_v1_5": ("resnet50_v1.onnx", _RESNET + _OTHER_WEIGHTS),
+    "mlperf_mobilenet_v1": (
+        "mobilenet_v1_1.0_224.onnx or mobilenet_v1_1.0_224_frozen.pb",
+        'dataset = "imagenet", the recipe mlperf-mobilenet and label_offset = -1',
+    ),
+    "mlcommons_ssd_mobilenet_300x300": (
+        "ssd_mobilenet_v1_coco_2018_01_28.onnx",
+        _SSD.format("ssd-mobilenet"),
+    ),
+    "mlcommons_ssd_resnet_34_1200x1200": ("resnet34-ssd1200.onnx", _SSD.format("ssd-resnet34")),
+    "mlperf_ssd_resnet34_1200x1200": ("ssd_resnet34_mAP_20.2.pb", _SSD.format("ssd-resnet34-tf")),
+}
+
+
+def model_reference(name: str) -> str:
+    if (wanted := _TO_SUPPLY.get(name.lower())) and not Path(name).exists():
+        raise InputError(
+            f"--model_name {name}: get MLPerf's {wanted[0]}, and give a manifest "
+            f"(see docs/mlharness.md) that names it, with {wanted[1]}"
+        )
+    return name if Path(name).exists() else _BUILT_IN.get(name.lower(), name)
+
+
+def refuse_code(name: str, source: Source) -> None:
+    """Whatever else needs `--trust-code` is refused when it is opened, as that is not given."""
+    model_format = source_format(source)
+    why = known.runs_code if (known := FORMATS.get(model_format)) else None
+    if model_format == "factory":
+        why = "it is Python code"
+    elif model_format == "unet3d" and not (source.file or "").endswith(".safetensors"):
+        why = "its checkpoint is a pickle"
+    if why:
+        raise InputError(
+            f"--security_check refuses {name}, as {why}; give an ONNX or safetensors model"
+        )

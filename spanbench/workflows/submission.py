@@ -1,0 +1,179 @@
+"""`submission`: run folders as the tree that MLCommons takes."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from spanbench.conf.benchmarks import BENCHMARKS, ROUND
+from spanbench.conf.choices import Scenario
+from spanbench.errors import InputError, one_line
+from spanbench.store.atomic import replacing
+from spanbench.store.audit import TESTS, read_verdict
+from spanbench.store.run_folder import Run
+from spanbench.workflows.submission_files import write_scenario
+from spanbench.workflows.system_description import (
+    CLAIMS,
+    TO_FILL_IN,
+    Fields,
+    describe_measurement,
+    describe_system,
+    read_answers,
+)
+
+_NO_SUBMITTER = "SUBMITTER"
+_PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Submission:
+    folder: str
+    results: list[str]
+    inferred: list[str]
+    """Scenarios that hold a copy of SingleStream's logs, as the rules for edge systems allow."""
+    to_fill_in: list[str]
+    assumed: Fields
+    objections: list[str]
+
+
+def write_submission(runs: Sequence[Run], out: Path, answers_path: Path | None) -> Submission:
+    by_place = _by_place(runs)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out: {out} already exists; choose a new folder")
+    found, measured = describe_system(runs), describe_measurement(runs[0])
+    answers = read_answers(answers_path, found | measured) if answers_path else {}
+    system = _answered(found, answers)
+    open_fields = [name for name, value in system.items() if value == TO_FILL_IN]
+    # The checker wants the submitter to be its folder's name.
+    system["submitter"] = _folder_name(answers.get("submitter", _NO_SUBMITTER))
+    inferred = _inferred(by_place) if system["system_type"] == "edge" else {}
+    name, root = _folder_name(system["system_name"]), Path(system["division"], system["submitter"])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out.absolute()) as partial:
+            _write_json(partial / root / "systems" / f"{name}.json", system)
+            for place, run in (by_place | inferred).items():
+                folder = partial / root / "results" / name / place
+                write_scenario(run, folder)
+                measurement = _answered(describe_measurement(run), answers)
+                open_fields += [key for key, value in measurement.items() if value == TO_FILL_IN]
+                _write_json(folder / "measurements.json", measurement)
+            _write_source(partial / root)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {one_line(error)}") from None
+    return Submission(
+        str(out / root),
+        list(by_place),
+        list(inferred),
+        list(dict.fromkeys(open_fields)),
+        {claim: system[claim] for claim in CLAIMS if claim not in answers},
+        [
+            *(
+                f"{place}: {text}"
+                for place, run in by_place.items()
+                for text in _objections(run, system)
+            ),
+            *_missing(by_place | inferred, system),
+        ],
+    )
+
+
+def _setting(run: Run, name: str) -> str:
+    return str(run.config[name].value)
+
+
+def _place(run: Run, scenario: str) -> str:
+    known = BENCHMARKS.get(conf_name := _setting(run, "conf_name"))
+    return f"{(known and known.name) or _folder_name(conf_name)}/{scenario}"
+
+
+def _by_place(runs: Sequence[Run]) -> dict[str, Run]:
+    by_place: dict[str, Run] = {}
+    for run in runs:
+        if not (run.performance and run.accuracy):
+            raise InputError(f"{run.folder} needs both passes; run it with --mode both")
+        if not run.performance.valid:
+            raise InputError(f"{run.folder} is INVALID: {run.performance.reasons[0]}")
+        for what, fact in (
+            ("CPU", lambda each: each.environment.cpu),
+            ("GPU", lambda each: each.environment.gpu),
+            ("backend", lambda each: _setting(each, "backend")),
+        ):
+            if fact(run) != fact(runs[0]):
+                raise InputError(
+                    f"{run.folder} has another {what} than {runs[0].folder}; "
+                    "write one submission for each system"
+                )
+        place = _place(run, _setting(run, "scenario"))
+        if (other := by_place.setdefault(place, run)) is not run:
+            raise InputError(f"{other.folder} and {run.folder} are both {place}; give one")
+    return by_place
+
+
+def _wanted(by_place: dict[str, Run]) -> Iterator[tuple[str, Run]]:
+    """Each scenario that a run's benchmark requires and that no run has, with that run."""
+    for run in by_place.values():
+        known = BENCHMARKS.get(_setting(run, "conf_name"))
+        places = [_place(run, scenario) for scenario in (known.edge_scenarios if known else ())]
+        yield from ((place, run) for place in places if place not in by_place)
+
+
+def _inferred(by_place: dict[str, Run]) -> dict[str, Run]:
+    return {
+        place: run
+        for place, run in _wanted(by_place)
+        if _setting(run, "scenario") == Scenario.SINGLE_STREAM
+    }
+
+
+def _missing(by_place: dict[str, Run], system: Fields) -> Iterator[str]:
+    if system["division"] == "closed":
+        yield from (f"{place}: it is required; add a run" for place in dict(_wanted(by_place)))
+    if system["system_type"] == "datacenter":
+        yield f"in round {ROUND}, these benchmarks are for edge systems"
+
+
+def _objections(run: Run, system: Fields) -> Iterator[str]:
+    """What the rules are known to refuse. Only MLCommons' checker has the last word."""
+    assert run.performance
+    assert run.accuracy
+    known, is_closed = BENCHMARKS.get(_setting(run, "conf_name")), system["division"] == "closed"
+    if departures := run.performance.departures:
+        yield f"it departs from the rules: {', '.join(departures)}"
+    if not (known and known.name):
+        yield f"round {ROUND} has no such benchmark"
+    elif run.accuracy.samples != known.samples:
+        yield f"accuracy is of {run.accuracy.samples:,} samples, not all {known.samples:,}"
+    if is_closed and run.accuracy.target and not run.accuracy.target.met:
+        yield "accuracy is under its target"
+    for test in TESTS:
+        verdict = read_verdict(run.folder, test)
+        if verdict and verdict.verdict == "fail":
+            yield f"{test} failed"
+        elif not verdict and is_closed and known and test in known.tests:
+            yield f"{test} is missing; run: spanbench audit {run.folder}"
+
+
+def _answered(fields: Fields, answers: Fields) -> Fields:
+    return {name: answers.get(name, value) for name, value in fields.items()}
+
+
+def _folder_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9-]+", "_", text).strip("_")[:100] or "_"
+
+
+def _write_json(path: Path, fields: Fields) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_source(root: Path) -> None:
+    shutil.copytree(_PACKAGE, root / "src/spanbench", ignore=shutil.ignore_patterns("__pycache__"))
+    (root / "documentation").mkdir()
+    (root / "documentation/README.md").write_text(
+        "The harness is spanbench, whose source is in `src/`. "
+        "Each result's README.md has its command.\n",
+        encoding="utf-8",
+    )
