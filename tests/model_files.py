@@ -32,6 +32,16 @@ def onnx(folder):
     return folder / "m.onnx"
 
 
+def pte(folder, dynamic):
+    import torch
+    from executorch.exir import to_edge
+
+    shapes = ({0: torch.export.Dim("batch", max=4)},) if dynamic else None
+    program = torch.export.export(_torch_linear(), (torch.ones(4, 64),), dynamic_shapes=shapes)
+    (folder / "m.pte").write_bytes(to_edge(program).to_executorch().buffer)
+    return folder / "m.pte"
+
+
 def pt2(folder):
     import torch
 

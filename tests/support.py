@@ -36,6 +36,12 @@ def real_data(name):
     return folder
 
 
+def mxnet_python():
+    if not (python := Path(sys.prefix) / "mxnet/bin/python").exists():
+        pytest.fail("MXNet's environment is missing; run `make mxnet`")
+    return python
+
+
 def register_backend(folder, name, target):
     """As if a package with this entry point were installed, once `folder` is on the path."""
     (plug_in := folder / "plug_in-0.dist-info").mkdir()

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,9 @@ def test_the_commands_on_a_page_work(page, monkeypatch):
     for language, code in blocks(page, "sh", "python", "toml"):
         if name := re.match(r"# (\S+\.(py|toml))\n", code):
             Path(name[1]).write_text(code)
+            continue
+        if language == "toml":
+            tomllib.loads(code)
             continue
         program = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
         done = subprocess.run([*program, code], capture_output=True, text=True, check=False)

@@ -66,7 +66,7 @@ class MxnetAgent:
         return MxnetProfiler(BoundGraph(self._graph, self._context, in_bulk=False).predict, scratch)
 
     def _imperative(self, block: Any) -> tuple[Predict, list[Any]]:
-        parameters = block.collect_params() if isinstance(block, mx.gluon.Block) else {}
+        parameters: Any = block.collect_params() if isinstance(block, mx.gluon.Block) else {}
         if parameters and self.device != "cpu":
             parameters.reset_ctx(self._context)
 

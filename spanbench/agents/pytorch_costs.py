@@ -39,7 +39,7 @@ class OperatorCosts:
         """For each operator of one traced call, given in order of start."""
         inputs = self._examples[shape]
         # The layout of its inputs decides which operators a convolution runs.
-        layout = (shape, *(array.strides for array in inputs))
+        layout = (shape, *(getattr(array, "strides", ()) for array in inputs))
         if layout not in self._costs:
             self._costs[layout] = self._measure(inputs)
         return [self._costs[layout].get(place, ()) for place in self._places_of(operators)]

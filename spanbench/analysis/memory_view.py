@@ -48,7 +48,8 @@ def memory_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
     if performance and (planned_bytes := performance.planned_memory_bytes) is not None:
         planned = Figure("planned_bytes", "Planned at export", Unit.BYTES, planned_bytes)
         note = "Operators share the planned buffers. A delegate's own memory is not among them."
-        return Table("memory", "Memory", [], [], figures=[process, planned], notes=[note])
+        columns = [Column("name", "Layer"), *_MEASURES]
+        return Table("memory", "Memory", columns, [], figures=[process, planned], notes=[note])
     if not found:
         raise unavailable(tree.result, "allocations", TraceLevel.LIBRARY)
     notes = ["Allocates is the most in one call of the model, whether or not it was freed."]

@@ -47,6 +47,7 @@ def parse_flags(arguments: list[str]) -> Namespace:
         ("log_dir", Path, Path("logs"), "for LoadGen's logs and the run folder; default: logs"),
         ("use_gpu", _switch, None, "1 or 0; default: a GPU if there is one"),
         ("gpu_id", _count, None, "which GPU"),
+        ("python", Path, None, "not MLHarness's: another environment, as MXNet needs"),
         ("trace_level", str, "NO_TRACE", "such as FRAMEWORK_TRACE"),
         ("save_trace_result_path", Path, Path("trace_result.txt"), "default: trace_result.txt"),
         ("config_file_path", Path, Path("config.json"), "default: config.json"),

@@ -23,6 +23,7 @@ def run(
     inputs: str | Sequence[str] | None = None,
     options: Mapping[str, object] | None = None,
     trust_code: bool = False,
+    python: StrPath | None = None,
     dataset: str | None = None,
     data_dir: StrPath | None = None,
     count: int | None = None,

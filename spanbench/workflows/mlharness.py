@@ -47,6 +47,7 @@ def translate(flags: Namespace) -> Translation:
     result = Translation(next(name for name in names if not name.exists()), ["run", model])
     scenario = Scenario.parse(flags.scenario)
     result.add("--backend", flags.backend)
+    result.add("--python", flags.python)
     result.add("--device", device := _device(flags))
     _add_data(result, flags, manifest)
     _add_load(result, flags, scenario, manifest.conf_name or manifest.name)

@@ -11,6 +11,7 @@ from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.coco import Coco
 from spanbench.errors import InputError
 from tests.accuracy_logs import floats, scored, write_log
+from tests.coco_files import write_coco
 from tests.support import factory, real_data, responses
 
 BOX = (0.25, 0.1, 0.75, 0.6)
@@ -19,21 +20,7 @@ BOX = (0.25, 0.1, 0.75, 0.6)
 
 @pytest.fixture(autouse=True)
 def two_images():
-    for folder in ("annotations", "val2017"):
-        Path(folder).mkdir()
-    image = Image.new("RGB", (200, 100))
-    image.paste("white", (20, 25, 120, 75))
-    image.save("val2017/a.jpg", "PNG")
-    contents = {
-        "images": [{"id": n, "file_name": "a.jpg", "width": 200, "height": 100} for n in (9, 4)],
-        "annotations": [
-            {"id": n, "image_id": n, "category_id": 7, "bbox": [20, 25, 100, 50], "area": 5000}
-            | {"iscrowd": 0}
-            for n in (9, 4)
-        ],
-        "categories": [{"id": 1}, {"id": 7}],
-    }
-    Path("annotations/instances_val2017.json").write_text(json.dumps(contents))
+    write_coco()
 
 
 def found(index, box=BOX, label=7):

@@ -213,5 +213,6 @@ def test_overridden_mlperf_rules_are_listed():
     assert run.performance.departures == [
         "a shorter duration",
         "another latency bound",
+        "a model that has no rules",
         "synthetic samples",
     ]

@@ -60,7 +60,7 @@ def test_a_manifests_checksum_and_accuracy_target_are_enforced(cli):
     )
     done = cli("run", "m.toml", "--mode", "accuracy")
     assert done.status == 3
-    assert "is under its target of 89.10" in done.out
+    assert "is under its target of top-1 89.10%" in done.out
     assert cli("run", "m.toml", "--mode", "accuracy", "--count", 9).status == 0
     onnx_files.linear("m.onnx", batch=2)
     assert "not the manifest's" in cli("run", "m.toml").error

@@ -56,7 +56,11 @@ def test_markup_stays_text_in_every_part(tmp_path, open_page):
         section = opened.page.locator(f"#section-{number}")
         assert section.locator("td, dd, [role=tab]").all_text_contents() == [text] * 3
         assert section.locator(".xtitle").all_text_contents() == [text] * 2
-        assert section.locator(".ytick text").first.text_content() == text
+        # A narrow page shortens a long label in its middle.
+        start, _, end = section.locator(".ytick text").first.text_content().partition("…")
+        assert len(start) > 8
+        assert text.startswith(start)
+        assert text.endswith(end)
         assert section.locator(".legendtext").first.text_content() == text
     assert opened.page.locator("main b, main a[href]").count() == 0
     assert not opened.scrolls_sideways

@@ -204,7 +204,7 @@ def test_a_gpu_timeline_zooms_in_to_name_its_kernels(cli, open_page):
     assert cli("import", trace, "--out", "run").status == 0
     assert cli("report", "run").status == 0
     opened = open_page("run/report.html")
-    assert opened.traces("Kernel efficiency")
+    assert "This trace has no FLOP counts to plot." in opened.page.locator("main").inner_text()
 
     timeline = opened.page.locator("section", has=opened.page.locator("h2:text-is('Timeline')"))
     chart = timeline.locator(".chart:visible")

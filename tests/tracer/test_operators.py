@@ -93,6 +93,8 @@ def test_pytorch_operators_have_shapes_flops_and_bytes_under_the_right_layer():
         "op.input_shapes": "32, 8x64, 64x32",
         "op.flops": 2 * 8 * 64 * 32,
         "op.allocated_bytes": 8 * 32 * 4,
+        "op.in_use_bytes": 0,
+        "op.peak_bytes": 8 * 32 * 4,
     }
 
 

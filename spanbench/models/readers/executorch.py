@@ -33,7 +33,8 @@ def layers_file(program: Path) -> Path:
 def read_program(unread: Artifact) -> Artifact:
     """A dynamic input has only upper bounds, and does not say which of its axes may shrink."""
     plan = execution_plan(Path(unread.path))
-    found, bounds, batch_bounds = [], {}, []
+    bounds: dict[str, int] = {}
+    found, batch_bounds = [], []
     for number, tensor in enumerate(plan.values[index].val for index in plan.inputs):
         name = f"input_{number}"
         if not hasattr(tensor, "sizes"):
