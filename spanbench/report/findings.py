@@ -239,7 +239,8 @@ def _gpu(tree: SpanTree, views: _Views) -> Iterator[Finding]:
 
 
 def _memory(tree: SpanTree, views: _Views) -> Iterator[Finding]:
-    table = views(View.MEMORY)
+    if not (table := views(View.MEMORY)).rows:
+        return
     row, call_bytes = table.rows[0], table.figure("call_peak_bytes")
     own_bytes = min(row["allocated_bytes"], row["peak_bytes"] or 0)
     if own_bytes >= max(_SPIKE_BYTES, (call_bytes or 0) / 2) and row["name"] != NO_LAYER:

@@ -123,7 +123,7 @@ def test_performance_on_jax_replaces_the_logs_and_sends_and_saves_its_trace(cli,
     saved = [json.loads(each) for each in Path("trace_result.txt").read_text().split("\n\n")[:-1]]
     assert len(saved) == len(receiver.spans) == spanbench.load("logs/run-1").trace.spans
     by_id = {span["context"]["span_id"]: span for span in saved}
-    layer = next(span for span in saved if span["name"] == "fc2")
+    layer = next(span for span in saved if span["name"] == "fc3")
     assert by_id[layer["parent_id"]]["name"] == "predict"
 
 
@@ -134,7 +134,7 @@ def test_an_invalid_run_exits_3_and_a_missing_gpu_2(cli):
     assert (done.status, logged(".", "logs")["result_validity"]) == (3, "INVALID")
     assert cli(*flags, "--use_gpu", 1).status == 2
     assert not Path("logs/mlperf_log_detail.txt").exists()
-    assert "for Server" in cli(*flags, "--find_peak_performance").error
+    assert "add --scenario Server" in cli(*flags, "--find_peak_performance").error
 
 
 @pytest.mark.slow

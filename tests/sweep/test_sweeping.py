@@ -42,12 +42,11 @@ def cells_run():
 def start_and_hold(command):
     Path("hold").touch()
     process = subprocess.Popen(
-        [COMMAND, *command],
+        # A test runner started in the background would pass on an ignored SIGINT.
+        ["env", "--default-signal=INT", COMMAND, *command],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # A test runner started in the background would pass on an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     while not Path("held").exists():
         assert process.poll() is None, process.communicate()
