@@ -46,6 +46,9 @@ class XlaProfiler:
     def include_device(self, device: str, scratch: Path) -> None:
         """JAX's profiler always holds CUPTI, and always records the GPU."""
 
+    def exclude_device(self) -> None:
+        pass
+
     @contextmanager
     def capture(self) -> Iterator[Predict]:
         shutil.rmtree(self._folder, ignore_errors=True)

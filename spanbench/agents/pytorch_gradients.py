@@ -70,11 +70,12 @@ def time_gradients(
         if (time_ns := remaining.pop((node._sequence_nr(), node.name()), None)) is None:
             continue
         passed_on, applied = _edges(graph, ledger, step)
-        if not ledger.on_data[step] or (isinstance(node, BackwardCFunction) and applied):
+        if not ledger.on_data[step] or (_is_opaque(node) and applied):
             ledger.charge_t_dw(ledger.tensors_of[step], time_ns, node.name())
             continue
         # A weight that is used at every step of a loop is divided once.
-        alike = (node.name(), bool(passed_on), *applied)
+        shapes = tuple(seed.shape for seed in seeds.get(node, ()) if seed is not None)
+        alike = (node.name(), shapes, bool(passed_on), *applied)
         if alike not in shares_of:
             with job.model_call():
                 edge_groups = [passed_on, *applied.values()]
@@ -87,6 +88,15 @@ def time_gradients(
     return ledger.result(job.passes, sum(times_ns.values()))
 
 
+def _is_opaque(node: Any) -> bool:
+    """A node written in Python, or a fused recurrent layer, computes every gradient every time."""
+    return (
+        "RnnLayer" in node.name()
+        or "RnnBackward" in node.name()
+        or isinstance(node, BackwardCFunction)
+    )
+
+
 def _first_pass(
     graph: TrainingGraph, ledger: Ledger, backward: Callable[[], _Seeds]
 ) -> dict[Any, _Seeds]:
@@ -96,9 +106,8 @@ def _first_pass(
         for step, node in enumerate(graph.nodes):
             if ledger.on_data[step] and ledger.tensors_of[step]:
                 hooks.enter_context(node.register_prehook(partial(seeds.__setitem__, node)))
-                # One written in Python is not told which gradients are wanted.
-                if isinstance(node, BackwardCFunction):
-                    ledger.mark_opaque(step, node.name())  # type: ignore[attr-defined]
+                if _is_opaque(node):
+                    ledger.mark_opaque(step, node.name())
         try:
             gradients = backward()
         except RuntimeError as error:
@@ -124,6 +133,8 @@ def _median_times_ns(
     timed = passes[WARM_UP_PASSES:]
     if not any(number is not None for number, _ in timed[0]):
         raise RunError(f"PyTorch {torch.__version__}'s profiler reported no autograd node")
+    if not sum(timed[0].values()):
+        raise RunError("PyTorch's profiler reported no kernel; another profiler may hold CUPTI")
     return {key: median(each.get(key, 0) for each in timed) for key in set().union(*timed)}
 
 
@@ -168,7 +179,9 @@ def _shares(
         if each.node_number == node._sequence_nr()
     ]
     least_ns = np.zeros(len(edge_groups))
-    least_ns[wanted] = np.reshape(runs, (_SPLIT_ROUNDS, len(wanted))).min(axis=0)
+    # On the CPU noise only adds time. On a GPU a lost record would take it away.
+    typical: Any = np.min if device.type == "cpu" else np.median
+    least_ns[wanted] = typical(np.reshape(runs, (_SPLIT_ROUNDS, len(wanted))), axis=0)
     # More gradients cannot take less time, so a run with more is a run with fewer too.
     least_ns = np.minimum.accumulate(least_ns[::-1])[::-1]
     shares: list[float] = (np.diff(least_ns, prepend=0) / max(1, least_ns[-1])).tolist()

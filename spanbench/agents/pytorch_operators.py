@@ -55,6 +55,9 @@ class KinetoProfiler:
         """On a GPU, Kineto holds CUPTI even when it is asked for the host's events alone."""
         self._device_kind, self._export_path = device.partition(":")[0], scratch / "kineto.json"
 
+    def exclude_device(self) -> None:
+        self._device_kind = None
+
     @contextmanager
     def capture(self) -> Iterator[Predict]:
         self._calls = {}

@@ -78,13 +78,19 @@ class _DataFlow(TorchDispatchMode):
         self.read_by: dict[int, bool] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        reads_data = any(t in self._on_data for t in find_tensors([args, kwargs], torch.Tensor))
+        reads_data = any(t in self._on_data for t in _with_bases([args, kwargs]))
         # A node is made just before its operator runs. Later operators made no node.
         self.read_by.setdefault(_next_node_number() - 1, reads_data)
         result = func(*args, **kwargs or {})
         if reads_data:
-            self._on_data.update((tensor, True) for tensor in find_tensors(result, torch.Tensor))
+            self._on_data.update((tensor, True) for tensor in _with_bases(result))
         return result
+
+
+def _with_bases(value: object) -> list[torch.Tensor]:
+    """Writing into a slice puts data in the tensor that it is a view of."""
+    tensors = find_tensors(value, torch.Tensor)
+    return [*tensors, *(tensor._base for tensor in tensors if tensor._base is not None)]
 
 
 def _next_node_number() -> int:

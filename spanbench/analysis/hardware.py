@@ -8,11 +8,15 @@ import pyarrow.parquet as pq
 
 from spanbench.store import layout
 from spanbench.store.trace_result import Reading
+from spanbench.tracer.recording import Recording
 
 ENERGY_PER_SAMPLE = "gpu.energy_per_sample_j"
 MIN_ENERGY_WINDOW_S = 2
 """The counter moves about ten times a second, so this keeps its error within 5%."""
 
+TOO_SHORT = "NVML averages over a second, and the traced pass was shorter; raise --trace-queries"
+_AVERAGED = ("gpu.utilisation_percent", "gpu.power_w")
+_WINDOW_NS = 1_000_000_000
 _PROCESS = "mean for a traced batch, over every thread of the process, those of other batches too"
 _USER = f"{_PROCESS}; user space only"
 _GPU = "mean of NVML's latest sample after each traced batch, for the whole GPU and all its users"
@@ -32,13 +36,19 @@ _ENERGY_SCOPE = "the scored pass, for the whole GPU and all its users, idle powe
 
 
 def summarise_hardware(
-    folder: Path, batches: list[dict[str, float]], unavailable: dict[str, str]
+    folder: Path, recording: Recording, unavailable: dict[str, str]
 ) -> dict[str, Reading]:
+    is_batch = np.array([site.kind == "batch" for site in recording.sites], dtype=bool)
+    rows = is_batch[recording.site]
+    ages_ns = recording.end_ns[rows] - recording.start_ns[rows].min(initial=2**63 - 1)
+    batches = list(zip(recording.batch_readings, ages_ns.tolist(), strict=False))
     readings = {}
     for name, (unit, scope) in _PER_BATCH.items():
-        values = [batch[name] for batch in batches if name in batch]
+        found = [(batch[name], age_ns) for batch, age_ns in batches if name in batch]
+        values = [each for each, age_ns in found if name not in _AVERAGED or age_ns >= _WINDOW_NS]
         value = statistics.fmean(values) if values else None
-        why = None if values else unavailable.get(name, "it could not be read for any batch")
+        why = TOO_SHORT if found else unavailable.get(name, "it could not be read for any batch")
+        why = None if values else why
         readings[name] = Reading(value=value, unit=unit, scope=scope, unavailable=why)
     joules = _joules_per_sample(folder, unavailable.get("gpu.power_w"))
     value, why = (None, joules) if isinstance(joules, str) else (joules, None)

@@ -31,7 +31,8 @@ def audit(
         verdicts = audit_run(stored, tests or (), display)
     failed = any(each.verdict == "fail" for each in verdicts)
     if as_json:
-        found = {"passed": not failed, "tests": [each.model_dump() for each in verdicts]}
+        passed = not failed if any(each.checks for each in verdicts) else None
+        found = {"passed": passed, "tests": [each.model_dump() for each in verdicts]}
         print(json.dumps(found, indent=2))
     else:
         print_verdicts(make_console(), f"Audit of {describe_system(stored)}", verdicts)

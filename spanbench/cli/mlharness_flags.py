@@ -18,6 +18,10 @@ def _switch(text: str) -> bool:
     return word in ("true", "1")
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _count(text: str) -> int:
     if not (text.isascii() and text.isdigit()):
         raise ArgumentTypeError(f"takes a whole number from 0, not '{text}'")
@@ -42,15 +46,15 @@ def parse_flags(arguments: list[str]) -> Namespace:
         ("count", _count, 0, "use the first N items; default: all"),
         ("max_latency", float, None, "Server's bound, in seconds"),
         ("samples_per_query", int, None, "MultiStream's query size"),
-        ("mlperf_conf", Path, None, "its changes to LoadGen's built-in rules are applied"),
-        ("user_conf", Path, None, "LoadGen settings"),
-        ("log_dir", Path, Path("logs"), "for LoadGen's logs and the run folder; default: logs"),
+        ("mlperf_conf", _path, None, "its changes to LoadGen's built-in rules are applied"),
+        ("user_conf", _path, None, "LoadGen settings"),
+        ("log_dir", _path, Path("logs"), "for LoadGen's logs and the run folder; default: logs"),
         ("use_gpu", _switch, None, "1 or 0; default: a GPU if there is one"),
         ("gpu_id", _count, None, "which GPU"),
-        ("python", Path, None, "not MLHarness's: another environment, as MXNet needs"),
+        ("python", _path, None, "not MLHarness's: another environment, as MXNet needs"),
         ("trace_level", str, "NO_TRACE", "such as FRAMEWORK_TRACE"),
-        ("save_trace_result_path", Path, Path("trace_result.txt"), "default: trace_result.txt"),
-        ("config_file_path", Path, Path("config.json"), "default: config.json"),
+        ("save_trace_result_path", _path, Path("trace_result.txt"), "default: trace_result.txt"),
+        ("config_file_path", _path, Path("config.json"), "default: config.json"),
     ):
         parser.add_argument(f"--{name}", type=kind, default=default, help=text, metavar="X")
     for name, text in (

@@ -31,7 +31,7 @@ class Synthetic:
             )
         for spec in request.inputs:
             _require_known_shape(spec)
-        self._inputs = request.inputs
+        self._inputs, self._generates = request.inputs, request.generation is not None
         sample_bytes = sum(
             math.prod(_shape(spec, 1)) * np.dtype(spec.dtype).itemsize for spec in self._inputs
         )
@@ -51,7 +51,9 @@ class Synthetic:
         position = random.random()
         return [_fill(spec, _shape(spec, position), random) for spec in self._inputs]
 
-    def respond(self, outputs: Sequence[Array], indices: list[int]) -> Array:
+    def respond(self, outputs: Sequence[Array], indices: list[int]) -> Array | Sequence[Array]:
+        if self._generates:
+            return [row[:count] for row, count in zip(outputs[0], outputs[1], strict=True)]
         return outputs[0]
 
 

@@ -1,13 +1,14 @@
 """TEST01's comparison: each response logged in performance mode against the accuracy pass's."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from spanbench.accuracy.base import Responses, Scorer
+from spanbench.accuracy.base import Responses, Score, Scorer
 from spanbench.accuracy.log import read_responses
 from spanbench.conf.registry import load_plugin, registered
 from spanbench.datasets.base import Dataset
@@ -18,6 +19,8 @@ from spanbench.harness.system import SystemSpec, open_dataset
 _ROUNDING = 1e-4
 """Of a response's largest value. Another batch size moves float32 logits by about 1e-5 of it."""
 _ROUNDING_STEPS = 4
+_NEAR_TIES = 0.01
+"""Of the responses, and of each score: the latter is MLPerf's margin."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,10 @@ class Answers:
     """Those that differ, but only as floating-point sums in another order do."""
     wrong: int
     first_wrong_sample: int | None
+    are_near_ties: bool
+    """The wrong ones are as few, and as harmless, as rounding in other batches makes."""
     scores: tuple[str, ...]
-    """If any was rounded: the scorer's line for the logged samples, in each of the two logs."""
+    """If any differs harmlessly: each log's score over the logged samples."""
 
 
 def compare_answers(job: AnswersJob, link: Link) -> Answers:
@@ -60,7 +65,7 @@ def compare_answers(job: AnswersJob, link: Link) -> Answers:
             (path := Path(job.scratch) / f"response-{compared}").write_bytes(response)
             differing.setdefault(index, []).append(path)
     if not differing:
-        return Answers(compared, 0, 0, None, ())
+        return Answers(compared, 0, 0, None, False, ())
 
     dataset = open_dataset(job.system.dataset, job.system.data)
     dtype = getattr(dataset, "response_dtype", job.output_dtype)
@@ -72,8 +77,14 @@ def compare_answers(job: AnswersJob, link: Link) -> Answers:
             else:
                 wrong.append(index)
     logs = (((i, r) for i, r in _stepping(log, link) if i in logged) for log in (reference, test))
-    scores = () if wrong else _scores(job.system.dataset, dataset, logs)
-    return Answers(compared, rounded, len(wrong), min(wrong, default=None), scores)
+    may_be_ties = job.system.serving.max_batch_size > 1 and len(wrong) <= _NEAR_TIES * compared
+    scores = _scores(job.system.dataset, dataset, logs) if may_be_ties or not wrong else []
+    are_near_ties = bool(wrong and scores) and all(
+        math.isclose(value, scores[1].metrics.get(name, math.nan), rel_tol=_NEAR_TIES)
+        for name, value in scores[0].metrics.items()
+    )
+    texts = tuple(score.text for score in scores)
+    return Answers(compared, rounded, len(wrong), min(wrong, default=None), are_near_ties, texts)
 
 
 def _stepping(log: Path, link: Link) -> Iterator[tuple[int, bytes]]:
@@ -96,12 +107,12 @@ def _within_rounding(expected: bytes, found: bytes, dtype: str, computed_in: str
     return bool(np.allclose(test, reference, rtol=0, atol=share * scale, equal_nan=True))
 
 
-def _scores(name: str, dataset: Dataset, logs: Iterator[Responses]) -> tuple[str, ...]:
+def _scores(name: str, dataset: Dataset, logs: Iterator[Responses]) -> list[Score]:
     if name not in registered("scorer") or getattr(dataset, "unscorable", None):
-        return ()
+        return []
     scorer: Scorer = load_plugin("scorer", name)
     try:
-        return tuple(scorer(dataset, responses).text for responses in logs)
+        return [scorer(dataset, responses) for responses in logs]
     except InputError:
         # The few samples that were logged may have no score, as with half of a question's windows.
-        return ()
+        return []

@@ -13,7 +13,7 @@ from spanbench.harness.executor import Pipeline
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.system import SystemSpec, open_pipeline
 
-_MOST_SAMPLES = 48
+_PAIRS = (5, 24)
 _WARM_UP_CALLS = 5
 
 
@@ -33,21 +33,26 @@ def time_repeats(job: RepeatJob, link: Link) -> Repeats:
     link.begin(Phase("loading the model"))
     pipeline, _ = open_pipeline(job.system, link)
     link.begin(Phase("timing new samples against repeated ones"))
-    pipeline.pool.load(list(range(min(job.loaded_count, _MOST_SAMPLES))))
-    first_ns, again_ns = [], []
+    (fewest, most), largest = _PAIRS, job.system.serving.max_batch_size
+    pipeline.pool.load(list(range(job.loaded_count)))
+    first_ns: list[int] = []
+    again_ns = []
     # A new shape is slow for honest reasons, so the first sample of each only warms it up.
     for warming, *unseen in (group.indices for group in pipeline.pool.groups):
-        for _ in range(_WARM_UP_CALLS if unseen else 0):
-            _timed_call(pipeline, warming, link)
-        for index in unseen:
-            first_ns.append(_timed_call(pipeline, index, link))
-            again_ns.append(_timed_call(pipeline, index, link))
+        # In batches, or the fixed cost of a call could hide what a cache saves on each sample.
+        size = max(1, min(largest, len(unseen) // fewest))
+        starts = range(0, len(unseen) - size + 1, size)[: most - len(first_ns)]
+        for _ in range(_WARM_UP_CALLS if starts else 0):
+            _timed_call(pipeline, [warming] * size, link)
+        for start in starts:
+            first_ns.append(_timed_call(pipeline, unseen[start : start + size], link))
+            again_ns.append(_timed_call(pipeline, unseen[start : start + size], link))
     return Repeats(tuple(first_ns), tuple(again_ns))
 
 
-def _timed_call(pipeline: Pipeline, index: int, link: Link) -> int:
+def _timed_call(pipeline: Pipeline, indices: list[int], link: Link) -> int:
     # A copy, so that the input is in the CPU's cache both times.
-    batch = [np.array(array) for array in pipeline.pool.gather([index])]
+    batch = [np.array(array) for array in pipeline.pool.gather(indices)]
     with link.model_call():
         start_ns = perf_counter_ns()
         pipeline.predict(batch)

@@ -2,6 +2,7 @@
 
 from spanbench.conf.benchmarks import BENCHMARKS
 from spanbench.conf.choices import Rules
+from spanbench.conf.options import DECODING_OPTIONS
 from spanbench.conf.settings import RunSettings
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.harness.rules import TOKEN_BOUNDS, LoadGenSettings, built_in_rules
@@ -23,6 +24,8 @@ _FIXED = {
     "performance_issue_same": "one sample repeated",
     "performance_issue_unique": "each sample sent once",
     "use_token_latencies": "other token rules",
+    "infer_token_latencies": "other token rules",
+    "token_latency_scaling_factor": "other token rules",
     "sample_concatenate_permutation": "another sample order",
 }
 
@@ -48,6 +51,8 @@ def departures(
         found.append("another data set")
     if settings.count or loadgen.from_user("accuracy_sample_count_override"):
         found.append("part of the data set")
+    if settings.options.keys() & set(DECODING_OPTIONS):
+        found.append("other decoding")
     if settings.trace_scored:
         found.append("a traced pass")
     return list(dict.fromkeys(found))

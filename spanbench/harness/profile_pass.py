@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter_ns
 
@@ -74,7 +74,7 @@ def profile_pass(job: ProfileJob, link: Link) -> Profiled:
                 one_batch(indices, indices, (perf_counter_ns(),))
     link.begin(Phase("saving the trace"))
     tracing.save()
-    return Profiled(traced, calls)
+    return Profiled(replace(traced, unavailable=tracing.traced().unavailable), calls)
 
 
 def backward_pass(job: BackwardJob, link: Link) -> Done:

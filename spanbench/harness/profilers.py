@@ -21,8 +21,10 @@ from spanbench.agents.base import (
 from spanbench.conf.choices import TraceLevel
 from spanbench.tracer.gpu import driver
 from spanbench.tracer.gpu.cupti_source import CuptiSource, CuptiUnavailableError
-from spanbench.tracer.gpu.records import LAUNCH
+from spanbench.tracer.gpu.records import LAUNCH, GpuCapture
 from spanbench.tracer.operators import MAX_OPERATORS, Capture
+
+_NO_WORK = "no work on the device was reported; another profiler may hold CUPTI"
 
 GiveUp = Callable[[str, list[TraceLevel]], None]
 Guard = Callable[[], AbstractContextManager[None]]
@@ -32,6 +34,8 @@ Guard = Callable[[], AbstractContextManager[None]]
 class RecordsDevice(Protocol):
     def include_device(self, device: str, scratch: Path) -> None:
         """From now on, put the device's events in each capture."""
+
+    def exclude_device(self) -> None: ...
 
 
 class Profilers:
@@ -54,10 +58,11 @@ class Profilers:
         """Yields what to call in place of the agent's `predict`, if anything."""
         with ExitStack() as running:
             with self.guard():
-                if self._cupti:
-                    running.enter_context(self._cupti.capture())
+                # First, as it may load the model again, which is no part of a batch.
                 framework = self._framework
                 predict = running.enter_context(framework.capture()) if framework else None
+                if self._cupti:
+                    running.enter_context(self._cupti.capture())
             yield predict
             with self.guard():
                 running.close()
@@ -69,6 +74,23 @@ class Profilers:
             on_gpu = self._cupti.results()
             capture = replace(capture, dropped=capture.dropped + on_gpu.dropped, gpu=on_gpu.gpu)
         return capture if self._wants_gpu else replace(capture, gpu=None)
+
+    def results_between(self, start_ns: int, end_ns: int) -> Capture:
+        """The last capture's, for the trace. A source that fails now costs only its level."""
+        try:
+            capture = self.results()
+        except LevelUnavailableError as reason:
+            self._give_up_framework(str(reason))
+            return Capture([])
+        operators = [op for op in capture.operators if (op.call_ns or op.start_ns) > start_ns]
+        # Stopping a profiler makes calls of its own.
+        gpu, dropped = capture.gpu and capture.gpu.during(start_ns, end_ns), capture.dropped
+        if gpu and not self._cupti:
+            dropped += gpu.missing_kernels()
+        if self._wants_gpu and not _has_work(gpu):
+            self._give_up_gpu(_NO_WORK)
+            gpu = None
+        return Capture(operators, dropped, gpu)
 
     def probe(self, traced_call: Callable[[], None], scored_batches: int | None) -> int | None:
         """One call shows which sources work here. Returns how many calls they can hold."""
@@ -132,11 +154,8 @@ class Profilers:
                 self._give_up_gpu(str(reason))
 
     def _check(self, capture: Capture, scored_batches: int | None) -> None:
-        records = capture.gpu.records if capture.gpu else []
-        if self._wants_gpu and all(record.kind == LAUNCH for record in records):
-            raise CuptiUnavailableError(
-                "no work on the device was reported; another profiler may hold CUPTI"
-            )
+        if self._wants_gpu and not _has_work(capture.gpu):
+            raise CuptiUnavailableError(_NO_WORK)
         if self._framework and not capture.operators:
             raise LevelUnavailableError("the framework's profiler reported no operators")
         max_batches = max(1, MAX_OPERATORS // capture.event_count())
@@ -158,5 +177,11 @@ class Profilers:
 
     def _give_up_gpu(self, reason: str) -> None:
         self.close()
+        if isinstance(self._framework, RecordsDevice):
+            self._framework.exclude_device()
         self._wants_gpu = False
         self._give_up(reason, [TraceLevel.SYSTEM])
+
+
+def _has_work(gpu: GpuCapture | None) -> bool:
+    return gpu is not None and any(record.kind != LAUNCH for record in gpu.records)

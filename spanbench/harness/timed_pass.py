@@ -109,6 +109,7 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
     np.save(job.timings_path, timings)
     link.begin(Phase("saving the timings"))
     tracing.save()
+    traced = traced and replace(traced, unavailable=tracing.traced().unavailable)
     return TimedOutcome(
         load_s,
         peak_bytes,

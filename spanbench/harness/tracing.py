@@ -24,7 +24,6 @@ from spanbench.harness.pool import Sample
 from spanbench.harness.profilers import Profilers
 from spanbench.tracer.gpu.driver import gpu_uuid
 from spanbench.tracer.hardware.meter import HardwareMeter
-from spanbench.tracer.operators import Capture
 from spanbench.tracer.overhead import Ratio, measure_overhead
 from spanbench.tracer.recorder import Recorder
 from spanbench.tracer.recording import Site
@@ -167,11 +166,9 @@ class Tracing:
     def save(self) -> None:
         if self._job is None or self._profilers is None:
             return
-        capture, start_ns = self._profilers.results(), self._clock_start_ns
-        timed = [op for op in capture.operators if (op.call_ns or op.start_ns) > start_ns]
-        # Stopping a profiler makes calls of its own.
-        gpu = capture.gpu and capture.gpu.during(start_ns, self._recorder.last_batch_end_ns())
-        recording = self._recorder.finish(Capture(timed, capture.dropped, gpu))
+        end_ns = self._recorder.last_batch_end_ns()
+        capture = self._profilers.results_between(self._clock_start_ns, end_ns)
+        recording = self._recorder.finish(capture)
         replace(recording, gpu_origin=self._profilers.describe_gpu(capture)).save(
             Path(self._job.recording_path)
         )

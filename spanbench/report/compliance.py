@@ -62,17 +62,21 @@ def _speed_check(run: Performance, test: DetailLog, fits: bool, rule: str) -> Ch
     return Check(name="speed", passed=fits and is_valid, detail=detail)
 
 
-def same_answers(compared: int, rounded: int, wrong: int, first_wrong: int | None) -> Check:
+def same_answers(
+    compared: int, rounded: int, wrong: int, first_wrong: int | None, are_near_ties: bool
+) -> Check:
     responses = counted(compared, "response")
     if not compared:
         detail = "no logged response is of a sample that the accuracy pass answered"
     elif wrong:
         detail = f"{wrong:,} of {responses} differ, the first for sample {first_wrong}"
+        detail += ", as near ties can in other batches; the scores agree to 1%" * are_near_ties
     elif rounded:
         detail = f"{responses} match, {rounded:,} of them only to within rounding"
     else:
         detail = f"{responses} match in every byte"
-    return Check(name="answers", passed=bool(compared and not wrong), detail=detail)
+    passed = bool(compared) and (are_near_ties or not wrong)
+    return Check(name="answers", passed=passed, detail=detail)
 
 
 def repeats_no_faster(first_ns: Sequence[int], again_ns: Sequence[int]) -> Check:
@@ -82,7 +86,7 @@ def repeats_no_faster(first_ns: Sequence[int], again_ns: Sequence[int]) -> Check
         and median(first - again for first, again in pairs) > _CACHED_SAVING_NS
     )
     detail = (
-        f"a new sample takes {duration_ns(median(first_ns))}, and the same one again "
+        f"a new batch takes {duration_ns(median(first_ns))}, and the same one again "
         f"{duration_ns(median(again_ns))} (medians of {len(pairs)})"
     )
     return Check(name="repeats", passed=not is_cached, detail=detail)

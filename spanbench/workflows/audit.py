@@ -25,7 +25,7 @@ from spanbench.store.detail_log import DetailLog, read_detail_log
 from spanbench.store.result import Performance
 from spanbench.store.run_folder import Run, result_json
 from spanbench.workflows.open_run import Narrator
-from spanbench.workflows.replay import plan_again, require_same_system
+from spanbench.workflows.replay import plan_again, require_same_system, where_it_ran
 
 # MLCommons' values.
 _SAMPLING = {"accuracy_log_rng_seed": 720381539243781796}
@@ -50,7 +50,10 @@ def audit_run(run: Run, asked: Collection[str], listener: Narrator) -> list[Verd
     folder = run.folder / layout.AUDIT
     try:
         (folder / layout.LOGS).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
+        with (
+            where_it_ran(run),
+            tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch,
+        ):
             audit = _Audit(run, performance, Path(scratch), listener)
             return [audit.run_test(name) for name in TESTS if name in names]
     except OSError as error:
@@ -85,7 +88,7 @@ class _Audit:
         )
         job = replace(plan.prepare_job(scratch, scratch), calibrates=False)
         self._prepared = prepared = self._supervisor.run("prepare", prepare, job)
-        require_same_system(run, prepared)
+        require_same_system(run, prepared, scratch / layout.OUTPUTS)
         serving = replace(
             prepared.system.serving, copy_inputs=bool(run.config["copy_inputs"].value)
         )
@@ -120,7 +123,7 @@ class _Audit:
             },
             "TEST04": {
                 "what it generates takes another time for each sample": serving.generates,
-                "its samples differ in shape, and so in time": prepared.shape_count > 1,
+                "no two samples have one shape": prepared.shape_count >= prepared.loaded_count,
                 "it needs 4 samples": prepared.loaded_count <= _REPEATED_SAMPLE,
             },
             "TEST06": {
@@ -148,11 +151,15 @@ class _Audit:
         )
         found = self._supervisor.run("TEST01", compare_answers, job)
         answers = compliance.same_answers(
-            found.compared, found.rounded, found.wrong, found.first_wrong_sample
+            found.compared,
+            found.rounded,
+            found.wrong,
+            found.first_wrong_sample,
+            found.are_near_ties,
         )
         speed = compliance.same_speed(self._test.scenario, self._performance, log)
         _write_check(folder / layout.VERIFY_PERFORMANCE, speed)
-        if answers.passed and found.rounded:
+        if answers.passed and (found.rounded or found.wrong):
             # MLPerf's PASS is for equal bytes. Otherwise it compares the two logs' scores.
             (folder / layout.VERIFY_ACCURACY).write_text(f"{answers.detail}\n", encoding="utf-8")
             for name, text in zip(layout.ROUNDING_SCORES, found.scores, strict=False):
@@ -162,20 +169,22 @@ class _Audit:
         return [answers, speed]
 
     def _no_cache(self, folder: Path) -> list[Check]:
-        log = self._timed(
-            "TEST04",
-            folder,
-            performance_issue_unique=0,
-            performance_issue_same=1,
-            performance_issue_same_index=_REPEATED_SAMPLE,
-        )
+        checks = []
+        # Otherwise one sample's time says nothing of the others'.
+        if self._prepared.shape_count == 1:
+            log = self._timed(
+                "TEST04",
+                folder,
+                performance_issue_unique=0,
+                performance_issue_same=1,
+                performance_issue_same_index=_REPEATED_SAMPLE,
+            )
+            checks.append(compliance.no_faster(self._performance, log))
         job = RepeatJob(self._system, self._prepared.loaded_count)
         repeats = self._supervisor.run("TEST04", time_repeats, job)
-        checks = [
-            compliance.no_faster(self._performance, log),
-            compliance.repeats_no_faster(repeats.first_ns, repeats.again_ns),
-        ]
-        _write_check(folder / layout.VERIFY_PERFORMANCE, *checks)
+        checks.append(compliance.repeats_no_faster(repeats.first_ns, repeats.again_ns))
+        if len(checks) > 1:
+            _write_check(folder / layout.VERIFY_PERFORMANCE, *checks)
         return checks
 
     def _honest_tokens(self, folder: Path) -> list[Check]:

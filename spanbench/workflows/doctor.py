@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from spanbench.agents.choice import can_run
 from spanbench.agents.lookup import backend_names, require_installed
+from spanbench.analysis.hardware import TOO_SHORT
 from spanbench.conf.choices import TraceLevel
 from spanbench.conf.settings import check_settings
 from spanbench.errors import InputError, SpanbenchError, unknown_name
@@ -149,7 +150,9 @@ def _counters(run: Run, on_gpu: bool) -> dict[str, Check]:
     """Not the energy for a sample, which takes a longer run."""
     readings = (run.trace and run.trace.hardware) or {}
     return {
-        name: Check("unavailable", reading.unavailable) if reading.unavailable else _WORKS
+        name: Check("unavailable", reading.unavailable)
+        if reading.unavailable and reading.unavailable != TOO_SHORT
+        else _WORKS
         for name, reading in readings.items()
         if (on_gpu or name.startswith("cpu.")) and reading.unit != "J"
     }

@@ -24,7 +24,7 @@ from spanbench.store.atomic import replacing
 from spanbench.workflows.mlharness_models import model_reference, refuse_code
 
 _DEFAULT_DATASET = "cnn"
-_LOGS = (layout.SUMMARY_LOG, layout.DETAIL_LOG, layout.ACCURACY_LOG, "mlperf_log_trace.json")
+_LOGS = (layout.SUMMARY_LOG, layout.DETAIL_LOG, "mlperf_log_trace.json")
 
 
 @dataclass
@@ -42,7 +42,8 @@ class Translation:
 
 def translate(flags: Namespace) -> Translation:
     model, options = model_reference(flags.model_name), _options(flags)
-    manifest = with_options(resolve_reference(model), options)
+    weights = {key: value for key, value in options.items() if key == "weights"}
+    manifest = with_options(resolve_reference(model), weights)
     names = (flags.log_dir / f"run-{number}" for number in itertools.count(1))
     result = Translation(next(name for name in names if not name.exists()), ["run", model])
     scenario = Scenario.parse(flags.scenario)
@@ -67,8 +68,10 @@ def translate(flags: Namespace) -> Translation:
 def publish_logs(folder: Path, log_dir: Path) -> None:
     """An earlier run's are removed even if this one has none, so that they cannot pass for its."""
     part = layout.PERFORMANCE if (folder / layout.PERFORMANCE).is_dir() else layout.ACCURACY
+    answers = layout.ACCURACY if (folder / layout.ACCURACY).is_dir() else part
+    sources = [folder / answers / layout.ACCURACY_LOG, folder / layout.ACCURACY_TEXT]
     try:
-        for source in (*(folder / part / name for name in _LOGS), folder / layout.ACCURACY_TEXT):
+        for source in (*(folder / part / name for name in _LOGS), *sources):
             (log_dir / source.name).unlink(missing_ok=True)
             if source.is_file():
                 with replacing(log_dir / source.name) as partial:

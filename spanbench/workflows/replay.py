@@ -1,18 +1,24 @@
 """The plan of a stored run, to run its model again under the very same LoadGen settings."""
 
-from contextlib import chdir
+from contextlib import AbstractContextManager, chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spanbench.conf.settings import RunSettings, check_settings
+from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.harness.preparation import Prepared
 from spanbench.harness.rules import LoadGenSettings
+from spanbench.store import layout
 from spanbench.store.run_folder import Run
 from spanbench.workflows.environment import describe_environment
 from spanbench.workflows.plan import Plan, plan_run
 
+_OUTPUT_DRIFT = 0.01
+"""Of an output's largest value: a GPU's sums need not repeat exactly."""
 _LOADGEN = "loadgen."
 _NOT_REPLAYED = ("out", "user_conf", "trace_level", "trace_queries", "trace_scored")
 _AS_FOUND = ("backend", "device", "dataset", "threads", "max_batch_size", "samples_per_query")
@@ -26,6 +32,13 @@ def stored_loadgen_values(run: Run) -> dict[str, Any]:
     }
 
 
+def where_it_ran(run: Run) -> AbstractContextManager[None]:
+    """The model's path counts from there, as may any file that it opens."""
+    started_in = run.config.get("working_directory")
+    folder = Path(str(started_in.value)) if started_in else Path.cwd()
+    return chdir(folder if folder.is_dir() else Path.cwd())
+
+
 def plan_again(run: Run) -> Plan:
     given = {
         name: setting.value
@@ -34,17 +47,13 @@ def plan_again(run: Run) -> Plan:
         and name not in _NOT_REPLAYED
         and (setting.source == "flag" or name in _AS_FOUND)
     }
-    # The model's path, and any in its options, count from there.
-    started_in = run.config.get("working_directory")
-    folder = Path(str(started_in.value)) if started_in else Path.cwd()
-    with chdir(folder if folder.is_dir() else Path.cwd()):
-        plan = plan_run(check_settings(**given))
+    plan = plan_run(check_settings(**given))
     values = stored_loadgen_values(run)
     loadgen = LoadGenSettings(plan.settings.scenario, values, dict.fromkeys(values, "flag"))
     return replace(plan, loadgen=loadgen, notes=[])
 
 
-def require_same_system(run: Run, prepared: Prepared) -> None:
+def require_same_system(run: Run, prepared: Prepared, outputs_path: Path) -> None:
     then, now = run.environment, describe_environment()
     facts = {
         "the model": (then.model_fingerprint, prepared.system.model.model.fingerprint),
@@ -56,8 +65,24 @@ def require_same_system(run: Run, prepared: Prepared) -> None:
             for name, version in prepared.versions.items()
         },
     }
-    if changed := [name for name, (before, after) in facts.items() if before != after]:
+    changed = [name for name, (before, after) in facts.items() if before != after]
+    # A factory's fingerprint leaves out the weights that it reads.
+    if not changed and not _same_outputs(run.folder / layout.OUTPUTS, outputs_path):
+        changed = ["the model's outputs"]
+    if changed:
         raise InputError(
             f"{' and '.join(changed)} changed since {run.folder} was made; "
             "make a new run, and audit that"
         )
+
+
+def _same_outputs(before_path: Path, after_path: Path) -> bool:
+    with np.load(before_path) as before, np.load(after_path) as after:
+        return list(before) == list(after) and all(_alike(before[n], after[n]) for n in before)
+
+
+def _alike(before: Array, after: Array) -> bool:
+    scale = float(np.abs(before[np.isfinite(before)]).max(initial=0))
+    return before.shape == after.shape and np.allclose(
+        before, after, rtol=0, atol=_OUTPUT_DRIFT * scale, equal_nan=True
+    )

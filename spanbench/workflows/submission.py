@@ -11,7 +11,7 @@ from spanbench.conf.benchmarks import BENCHMARKS, ROUND
 from spanbench.conf.choices import Scenario
 from spanbench.errors import InputError, one_line
 from spanbench.store.atomic import replacing
-from spanbench.store.audit import TESTS, read_verdict
+from spanbench.store.audit import read_verdict
 from spanbench.store.run_folder import Run
 from spanbench.workflows.submission_files import write_scenario
 from spanbench.workflows.system_description import (
@@ -42,7 +42,7 @@ def write_submission(runs: Sequence[Run], out: Path, answers_path: Path | None) 
     by_place = _by_place(runs)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out: {out} already exists; choose a new folder")
-    found, measured = describe_system(runs), describe_measurement(runs[0])
+    found, measured = describe_system(runs[0]), describe_measurement(runs[0])
     answers = read_answers(answers_path, found | measured) if answers_path else {}
     system = _answered(found, answers)
     open_fields = [name for name, value in system.items() if value == TO_FILL_IN]
@@ -91,6 +91,7 @@ def _place(run: Run, scenario: str) -> str:
 
 def _by_place(runs: Sequence[Run]) -> dict[str, Run]:
     by_place: dict[str, Run] = {}
+    models: dict[str, Run] = {}
     for run in runs:
         if not (run.performance and run.accuracy):
             raise InputError(f"{run.folder} needs both passes; run it with --mode both")
@@ -99,6 +100,7 @@ def _by_place(runs: Sequence[Run]) -> dict[str, Run]:
         for what, fact in (
             ("CPU", lambda each: each.environment.cpu),
             ("GPU", lambda each: each.environment.gpu),
+            ("set of versions", lambda each: each.environment.versions),
             ("backend", lambda each: _setting(each, "backend")),
         ):
             if fact(run) != fact(runs[0]):
@@ -106,6 +108,9 @@ def _by_place(runs: Sequence[Run]) -> dict[str, Run]:
                     f"{run.folder} has another {what} than {runs[0].folder}; "
                     "write one submission for each system"
                 )
+        model = models.setdefault(_place(run, ""), run)
+        if model.environment.model_fingerprint != run.environment.model_fingerprint:
+            raise InputError(f"{model.folder} and {run.folder} are one benchmark, but two models")
         place = _place(run, _setting(run, "scenario"))
         if (other := by_place.setdefault(place, run)) is not run:
             raise InputError(f"{other.folder} and {run.folder} are both {place}; give one")
@@ -146,14 +151,15 @@ def _objections(run: Run, system: Fields) -> Iterator[str]:
         yield f"round {ROUND} has no such benchmark"
     elif run.accuracy.samples != known.samples:
         yield f"accuracy is of {run.accuracy.samples:,} samples, not all {known.samples:,}"
+    elif is_closed and run.accuracy.target is None:
+        yield "accuracy was checked against no target; use a manifest with an accuracy_target"
     if is_closed and run.accuracy.target and not run.accuracy.target.met:
         yield "accuracy is under its target"
-    for test in TESTS:
-        verdict = read_verdict(run.folder, test)
-        if verdict and verdict.verdict == "fail":
-            yield f"{test} failed"
-        elif not verdict and is_closed and known and test in known.tests:
+    for test in known.tests if known and is_closed else ():
+        if (verdict := read_verdict(run.folder, test)) is None:
             yield f"{test} is missing; run: spanbench audit {run.folder}"
+        elif verdict.verdict == "fail":
+            yield f"{test} failed"
 
 
 def _answered(fields: Fields, answers: Fields) -> Fields:

@@ -1,16 +1,19 @@
 """A submission's `systems/NAME.json` and `measurements.json`, from what runs recorded."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
+from spanbench.conf.inputs import parse_input
 from spanbench.conf.text_files import read_text
 from spanbench.errors import InputError, unknown_name
 from spanbench.store.run_folder import Run
 
 TO_FILL_IN = "TO BE FILLED IN BY THE SUBMITTER"
 _NONE = "N/A"
+# A run knows only the cores that it was allowed.
 _ABOUT_THE_HOST = (
+    "host_processor_core_count",
     *("host_processors_per_node", "host_memory_configuration", "host_storage_capacity"),
     *("host_storage_type", "host_networking", "host_network_card_count"),
     *("host_networking_topology", "cooling"),
@@ -36,9 +39,9 @@ CLAIMS = tuple(_CHOICES)
 Fields = dict[str, str]
 
 
-def describe_system(runs: Sequence[Run]) -> Fields:
-    found, backend = runs[0].environment, str(runs[0].config["backend"].value)
-    versions = {name: each for run in runs for name, each in run.environment.versions.items()}
+def describe_system(run: Run) -> Fields:
+    found, backend = run.environment, str(run.config["backend"].value)
+    versions = found.versions
     frameworks = [f"{n} {each}" for n, each in versions.items() if n not in _NOT_FRAMEWORKS]
     others = [f"{n} {each}" for n, each in versions.items() if n in _NOT_FRAMEWORKS]
     return {
@@ -47,7 +50,6 @@ def describe_system(runs: Sequence[Run]) -> Fields:
         "system_name": f"{found.gpu or found.cpu} with {backend}",
         "number_of_nodes": "1",
         "host_processor_model_name": found.cpu,
-        "host_processor_core_count": str(found.cpu_count),
         "host_memory_capacity": f"{(found.memory_bytes or 0) / 2**30:.0f} GB",
         "accelerators_per_node": "1" if found.gpu else "0",
         "accelerator_model_name": found.gpu or _NONE,
@@ -62,7 +64,7 @@ def describe_system(runs: Sequence[Run]) -> Fields:
 
 def describe_measurement(run: Run) -> Fields:
     inputs = run.config["inputs"].value
-    types = {str(spec).split(":")[2] for spec in inputs} if isinstance(inputs, list) else set()
+    types = {parse_input(str(spec)).dtype for spec in inputs} if isinstance(inputs, list) else set()
     source = run.config["source"].value
     assert isinstance(source, dict)
     weights = [str(source[key]) for key in ("hub", "revision") if key in source]

@@ -40,7 +40,7 @@ def store_trace(folder: Path, job: TraceJob, traced: Traced, scenario: Scenario)
         server_qps=traced.server_qps,
         gpu=describe_gpu(spans.table, recording.gpu_origin),
         hardware=(
-            summarise_hardware(folder, recording.batch_readings, traced.unavailable_counters)
+            summarise_hardware(folder, recording, traced.unavailable_counters)
             if job.level.includes(TraceLevel.HARDWARE)
             else None
         ),

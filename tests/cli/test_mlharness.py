@@ -88,6 +88,13 @@ def test_the_security_check_refuses_a_pickle_that_otherwise_runs():
     assert "--trust-code" not in translated("--model_name m.onnx --security_check true")
 
 
+def test_a_home_folder_and_decoding_options_work_as_they_do_for_run(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/x")
+    Path("config.json").write_text('{"max_new_tokens": 8}')
+    line = translated("--model_name hf:a/b --config_file true --log_dir=~/logs")
+    assert line.endswith("--option max_new_tokens=8 --out /home/x/logs/run-1")
+
+
 def test_only_what_mlperf_conf_changes_is_applied_and_user_conf_beats_it():
     Path("mlperf.conf").write_text(
         "*.SingleStream.target_latency = 10\n*.SingleStream.min_duration = 5000\n"

@@ -115,6 +115,7 @@ def test_power_is_within_the_boards_limit_and_energy_agrees_with_it():
         inputs=INPUT,
         duration=4,
         trace_level="full",
+        trace_queries=4000,
         **WATCHDOG,
     )
     readings = {name: each.value for name, each in run.trace.hardware.items()}

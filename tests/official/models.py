@@ -62,3 +62,21 @@ def wrong_in_its_last_value():
 
 def rounds_otherwise_when_timed():
     return _changed_when_timed(lambda scores: np.nextafter(scores, np.float32(np.inf)))
+
+
+def caches_each_row():
+    """Alone, a sample's saving is small beside the call's own cost."""
+    seen = set()
+
+    def model(x):
+        new = {row.tobytes() for row in x} - seen
+        seen.update(new)
+        time.sleep(0.004 + 0.001 * len(new))
+        return x
+
+    return model
+
+
+def reads_its_weights():
+    weight = np.load("w.npy")
+    return lambda x: x @ weight

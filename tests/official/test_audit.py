@@ -1,17 +1,23 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import spanbench
 from spanbench.conf.choices import Scenario
+from spanbench.datasets.base import DatasetRequest
+from spanbench.harness.answer_check import AnswersJob, compare_answers
+from spanbench.harness.batching import Serving
+from spanbench.harness.system import SystemSpec
 from spanbench.report import compliance
 from spanbench.store.audit import read_verdict
 from spanbench.store.detail_log import DetailLog
 from tests import articles
-from tests.support import ROOT, logged, responses
+from tests.accuracy_logs import floats, write_log
+from tests.support import ROOT, held_out_digits, logged, responses
 
 MODELS = ROOT / "tests/official/models.py"
 DIGITS = {"dataset": "digits", "count": 16, "mode": "both"}
@@ -66,6 +72,30 @@ def test_a_cache_of_every_answer_fails_even_in_server(cli):
 
 
 @pytest.mark.slow
+def test_a_cache_of_rows_fails_in_batches_and_with_unequal_shapes(cli):
+    settings = {"inputs": "x:8-9:float32", "count": 400, "scenario": "Offline", "qps": 50_000}
+    status, checks = audited(cli, "caches_each_row", "--test", "TEST04", **settings, duration=0.05)
+    assert (status, {name: c["passed"] for (_, name), c in checks.items()}) == (
+        3,
+        {"repeats": False},
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flipped", "batch_size", "ties"), [(1, 8, True), (1, 1, False), (9, 8, False)]
+)
+def test_a_few_other_classes_are_near_ties_only_in_a_run_that_batches(flipped, batch_size, ties):
+    right = [(index, floats(label)) for index, label in enumerate(held_out_digits()[1])]
+    reference = write_log(*right).rename("reference.json")
+    test = write_log(*((i, floats((a[0] + 1) % 10)) for i, a in right[:flipped]), *right[flipped:])
+    system = SystemSpec("numpy", None, "digits", DatasetRequest(), Serving(batch_size))
+    job = AnswersJob(system, str(reference), str(test), None, "float32", ".")
+    found = compare_answers(job, SimpleNamespace(begin=lambda _: None, step=lambda: None))
+    assert (found.wrong, found.rounded, found.are_near_ties) == (flipped, 0, ties)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "settings"), [("wrong_when_timed", DIGITS), ("wrong_in_its_last_value", SYNTHETIC)]
 )
@@ -91,9 +121,12 @@ def test_rounding_passes_and_is_left_to_mlperfs_comparison_of_scores(cli):
 @pytest.mark.slow
 def test_a_changed_model_is_refused_from_any_folder(cli, monkeypatch):
     shutil.copy(MODELS, "m.py")
-    run = spanbench.run("m.py:quick", duration=0.1, **SYNTHETIC)
-    Path("m.py").write_text(MODELS.read_text() + "# edited")
+    np.save("w.npy", np.ones((64, 2)))
+    run, here = spanbench.run("m.py:reads_its_weights", duration=0.1, **SYNTHETIC), Path.cwd()
+    np.save("w.npy", np.zeros((64, 2)))
     monkeypatch.chdir(run.folder)
+    assert "the model's outputs changed since" in cli("audit", ".").error
+    (here / "m.py").write_text(MODELS.read_text() + "# edited")
     done = cli("audit", ".")
     assert (done.status, "the model changed since" in done.error) == (2, True)
     assert "unknown test 'TEST05'" in cli("audit", ".", "--test", "TEST05").error

@@ -152,3 +152,25 @@ class _Labels(nn.Linear):
 def test_a_model_with_no_gradients_is_refused(model, message):
     with pytest.raises(InputError, match=message):
         timed(model, torch.ones(1, 4))
+
+
+class _WritesASlice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.after, self.last = nn.Linear(8, 4), SlowBackward(0.04), nn.Linear(4, 2)
+
+    def forward(self, x):
+        padded = torch.zeros(1, 8)
+        padded[:, :4] = x
+        return self.last(self.after(self.first(padded)))
+
+
+def test_data_written_into_a_slice_is_still_data():
+    assert_planted(timed(_WritesASlice(), torch.ones(1, 4)), t_dy={"first.bias": 40}, t_dw={})
+
+
+def test_a_fused_lstms_weights_get_no_times_and_say_why():
+    found = timed(nn.LSTM(4, 4), torch.ones(3, 1, 4))
+    assert {(row.t_dw_ns, "together" in row.why_unmeasured) for row in found.tensors} == {
+        (None, True)
+    }

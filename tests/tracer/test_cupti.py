@@ -95,16 +95,15 @@ def test_each_kernel_is_under_its_launch_and_region_with_two_workers(cli, monkey
 def test_power_and_energy_are_those_of_the_gpu_with_the_same_uuid(cli):
     done, run = traced(cli, "--duration", 3.5, "--trace-level", "full", "--trace-queries", 3)
     hardware = run.trace.hardware
-    assert {name: hardware[f"gpu.{name}"].value for name in ("power_w", "clock_mhz")} == {
-        "power_w": 200,
-        "clock_mhz": 1980,
-    }
+    assert (hardware["gpu.clock_mhz"].value, hardware["gpu.power_w"].value) == (1980, None)
+    assert "raise --trace-queries" in hardware["gpu.power_w"].unavailable
     assert hardware["gpu.memory_clock_mhz"].value is None
     assert "memory clock unavailable: NVML: Not Supported" in done.out
     watts = hardware["gpu.energy_per_sample_j"].value * run.performance.samples_per_second
     assert watts == pytest.approx(200, rel=0.3)
     for batch in Tree(run).of_kind("batch"):
         assert batch["attributes"]["gpu.utilisation_percent"] == 87
+        assert batch["attributes"]["gpu.power_w"] == 200
         assert batch["attributes"]["gpu.memory_bytes"] == 3e9
 
 

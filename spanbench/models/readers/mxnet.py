@@ -1,6 +1,7 @@
 """Any artefact that MXNet can run as a graph: its symbol and its parameters."""
 
 import glob
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,12 @@ def graph_of_files(artifact: Artifact) -> Graph:
             f"{path} takes {', '.join(free[:5])}{' and more' * (len(free) > 5)}, but samples have "
             f"{len(given)}; give an --input for each, and check that {parameters_path.name} is its"
         )
-    return Graph(symbol, parameters, given if set(given) == set(free) else free)
+    if set(given) == set(free):
+        return Graph(symbol, parameters, given)
+    # A symbol lists its inputs as its graph reaches them. Only Gluon's names tell their order.
+    if len(free) > 1 and not all(re.fullmatch(r"data\d+", name) for name in free):
+        raise InputError(f"{path} takes {', '.join(free)}; give an --input under each of the names")
+    return Graph(symbol, parameters, sorted(free, key=lambda name: (len(name), name)))
 
 
 def graph_of_definition(artifact: Artifact) -> Graph:

@@ -4,6 +4,7 @@ A kernel belongs to its launch, by correlation id, and the launch to the innermo
 on its thread. The kernel's own time says nothing: it mostly runs after its operator has returned.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -25,8 +26,9 @@ def attribute_gpu_work(recording: Recording, parent: Column) -> tuple[Recording,
 
     found = np.full(len(site), NO_PARENT)
     found[launches] = _innermost(recording, parent, thread[launches], middle_ns)
-    elsewhere = found[launches] == NO_PARENT
-    found[launches[elsewhere]] = _only_open_call(recording, middle_ns[elsewhere])
+    for candidates in _owners_of_other_threads(recording):
+        elsewhere = found[launches] == NO_PARENT
+        found[launches[elsewhere]] = _only_open(recording, candidates, middle_ns[elsewhere])
 
     # A runtime call and the driver call inside it can share an id. The outer one is the launch.
     outermost_last = launches[np.argsort((end_ns - start_ns)[launches], kind="stable")]
@@ -75,10 +77,17 @@ def _depths(parent: Column) -> Column:
     return depth
 
 
-def _only_open_call(recording: Recording, moment_ns: Column) -> Column:
-    """For launches from a framework's own threads: the `predict` then running, if only one was."""
-    is_predict = np.array([site.kind == "predict" for site in recording.sites])[recording.site]
-    calls = np.flatnonzero(is_predict)
+def _owners_of_other_threads(recording: Recording) -> Iterator[Column]:
+    """The spans that a launch from a framework's own thread may belong to, the closest first."""
+    # With a GPU in its graph, TensorFlow runs the nodes on a pool. XLA's pool only makes copies.
+    if recording.gpu_origin.get("source") == "cupti":
+        yield np.flatnonzero(recording.call_ns)
+    is_predict = np.array([site.kind == "predict" for site in recording.sites])
+    yield np.flatnonzero(is_predict[recording.site])
+
+
+def _only_open(recording: Recording, calls: Column, moment_ns: Column) -> Column:
+    """For each moment, the one of these spans that was running, if only one was."""
     by_start, by_end = (calls[np.argsort(t[calls])] for t in (recording.start_ns, recording.end_ns))
     begun = np.searchsorted(recording.start_ns[by_start], moment_ns, side="right")
     ended = np.searchsorted(recording.end_ns[by_end], moment_ns, side="left")

@@ -47,6 +47,16 @@ class GpuCapture:
         ]
         return replace(self, records=kept)
 
+    def missing_kernels(self) -> int:
+        """Launches of a kernel that has no record. Frameworks' profilers do not count those."""
+        reported = {record.correlation for record in self.records if record.kind != LAUNCH}
+        launched = {
+            record.correlation
+            for record in self.records
+            if record.kind == LAUNCH and "LaunchKernel" in record.name
+        }
+        return len(launched - reported - {0})
+
 
 def place(device: int, stream: int, graph: int | None = None) -> Attributes:
     where = (("gpu.device", device), ("gpu.stream", stream))
