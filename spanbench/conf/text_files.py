@@ -1,6 +1,7 @@
 """Reading the small text files that people write, however their editor saved them."""
 
 import codecs
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,13 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
 
 
 def _decode(data: bytes) -> str:

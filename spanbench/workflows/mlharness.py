@@ -13,7 +13,7 @@ from spanbench.conf.benchmarks import BENCHMARKS
 from spanbench.conf.choices import Mode, Scenario, TraceLevel
 from spanbench.conf.manifest import Manifest
 from spanbench.conf.registry import load_plugin
-from spanbench.conf.text_files import read_text
+from spanbench.conf.text_files import read_json
 from spanbench.conf.user_conf import conf_text, read_user_conf
 from spanbench.errors import InputError, RunError, one_line
 from spanbench.harness.rules import built_in_rules
@@ -85,10 +85,7 @@ def _options(flags: Namespace) -> dict[str, str]:
     if not flags.config_file:
         return options
     path = flags.config_file_path
-    try:
-        found = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+    found = read_json(path)
     if not isinstance(found, dict) or {type(v) for v in found.values()} - {str, int, float, bool}:
         raise InputError(
             f'{path} must hold one object of plain values, such as {{"max_new_tokens": 64}}'

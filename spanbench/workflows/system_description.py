@@ -1,11 +1,10 @@
 """A submission's `systems/NAME.json` and `measurements.json`, from what runs recorded."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
 from spanbench.conf.inputs import parse_input
-from spanbench.conf.text_files import read_text
+from spanbench.conf.text_files import read_json
 from spanbench.errors import InputError, unknown_name
 from spanbench.store.run_folder import Run
 
@@ -81,10 +80,7 @@ def describe_measurement(run: Run) -> Fields:
 
 def read_answers(path: Path, known: Mapping[str, str]) -> Fields:
     """The submitter's own values, for any field of either file."""
-    try:
-        answers = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+    answers = read_json(path)
     if not isinstance(answers, dict):
         raise InputError(f'{path} must hold one object, such as {{"submitter": "Acme"}}')
     for name, value in answers.items():

@@ -18,7 +18,7 @@ def _taking(seconds):
 
 
 def honest():
-    return _taking(0.02)
+    return _taking(0.05)
 
 
 def quick():

@@ -33,7 +33,7 @@ def audited(cli, model, *flags, **settings):
 
 @pytest.mark.alone
 def test_an_honest_model_passes_under_the_runs_own_settings(cli):
-    spanbench.run(f"{MODELS}:honest", out="run", duration=2, **DIGITS)
+    spanbench.run(f"{MODELS}:honest", out="run", duration=5, **DIGITS)
     done = cli("audit", "run")
     assert done.status == 0, done.out
     assert [line.split()[:2] for line in done.out.splitlines() if "TEST0" in line] == [
