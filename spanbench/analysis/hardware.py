@@ -47,8 +47,8 @@ def summarise_hardware(
         found = [(batch[name], age_ns) for batch, age_ns in batches if name in batch]
         values = [each for each, age_ns in found if name not in _AVERAGED or age_ns >= _WINDOW_NS]
         value = statistics.fmean(values) if values else None
-        why = TOO_SHORT if found else unavailable.get(name, "it could not be read for any batch")
-        why = None if values else why
+        cause = TOO_SHORT if found else unavailable.get(name, "it could not be read for any batch")
+        why = None if values else cause
         readings[name] = Reading(value=value, unit=unit, scope=scope, unavailable=why)
     joules = _joules_per_sample(folder, unavailable.get("gpu.power_w"))
     value, why = (None, joules) if isinstance(joules, str) else (joules, None)

@@ -49,7 +49,7 @@ def departures(
         found.append("synthetic samples")
     elif benchmark and dataset != benchmark.dataset:
         found.append("another data set")
-    if settings.count or loadgen.from_user("accuracy_sample_count_override"):
+    if settings.count or used["accuracy_sample_count_override"]:
         found.append("part of the data set")
     if settings.options.keys() & set(DECODING_OPTIONS):
         found.append("other decoding")
