@@ -1,6 +1,5 @@
 """Operator events from JAX's profiler: the compiled program's HLO instructions."""
 
-import re
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +10,10 @@ from typing import Any
 import jax
 
 from spanbench.agents.base import LevelUnavailableError, Predict
+from spanbench.agents.hlo_text import describe_instructions
 from spanbench.agents.jax_events import cpu_events, gpu_events
 from spanbench.datasets.base import Array
-from spanbench.tracer.operators import Capture, Operator, scopes_of
-from spanbench.tracer.recording import Attributes
-
-_INSTRUCTION = re.compile(
-    r"\s*(?:ROOT )?%?(?P<name>[\w.\-]+) = (?P<result>.*?) (?P<code>[\w\-]+)\("
-)
-_Described = tuple[str, tuple[str, ...], Attributes]
+from spanbench.tracer.operators import Capture, Operator
 
 
 class XlaProfiler:
@@ -68,7 +62,8 @@ class XlaProfiler:
         else:
             executed, gpu = cpu_events(profile, origin_ns, threads), None
         described = {
-            name: _describe(program.as_text()) for name, (_, program) in self._by_name.items()
+            name: describe_instructions(program.as_text())
+            for name, (_, program) in self._by_name.items()
         }
         operators = []
         for module, instruction, start_ns, end_ns in executed:
@@ -96,29 +91,3 @@ class XlaProfiler:
         program = jax.jit(copy).lower(self._parameters, *inputs).compile(compiler_options=options)
         self._by_name[f"jit_{copy.__name__}"] = (thread, program)
         return program
-
-
-def _describe(hlo: str) -> dict[str, _Described]:
-    """Each instruction's type, scopes and attributes. A fusion has those of one of its members."""
-    described: dict[str, _Described] = {}
-    # For a fusion with no origin of its own: the last one in the computation that it calls.
-    computation, last_origin = "", {}
-    for line in hlo.splitlines():
-        if line.endswith("{"):
-            computation = line.split()[0]
-        elif instruction := _INSTRUCTION.match(line):
-            if found := re.search(r'op_name="([^"]*/[^"]*)"', line):
-                origin = last_origin[computation] = found[1]
-            else:
-                called = re.search(r"calls=([^\s,]+)", line)
-                origin = last_origin.get(called[1], "") if called else ""
-            *scopes, primitive = origin.split("/")
-            kind = primitive if scopes else instruction["code"]
-            shapes = re.findall(r"\[([\d,]*)\]", instruction["result"])
-            attributes = (
-                ("op.type", kind),
-                ("op.node", instruction["name"]),
-                ("op.output_shapes", ", ".join(s.replace(",", "x") or "scalar" for s in shapes)),
-            )
-            described[instruction["name"]] = (kind, scopes_of(scopes), attributes)
-    return described

@@ -1,0 +1,21 @@
+from spanbench.agents.hlo_text import describe_instructions
+
+HLO = """
+%fused (a: f32[4]) -> f32[1] {
+  %c.0 = f32[4]{0} convolution(%a, %a), metadata={op_name="jit(f)/stage/one/conv_general_dilated"}
+  %c.1 = f32[4]{0} convolution(%c.0, %a), metadata={op_name="jit(f)/stage/two/conv_general_dilated"}
+  ROOT %r = f32[1]{0} reduce(%c.1), metadata={op_name="jit(f)/pool/reduce_sum"}
+}
+ENTRY %main (x: f32[4]) -> f32[2] {
+  %big = f32[1]{0} fusion(%x), calls=%fused, metadata={op_name="jit(f)/pool/reduce_sum"}
+  %dot.1 = f32[2]{0} dot(%big, %w)
+  ROOT %out = f32[2]{0} add(%b, %dot.1), metadata={op_name="jit(f)/head/add"}
+}
+"""
+
+
+def test_products_decide_whose_time_a_fusion_is():
+    described = describe_instructions(HLO)
+    assert described["big"][:2] == ("conv_general_dilated", ("stage",))
+    assert described["dot.1"][:2] == ("dot", ("head",))
+    assert described["out"][:2] == ("add", ("head",))
