@@ -245,7 +245,7 @@ def _notes(tree: SpanTree, selection: _Selection, has_flops: bool) -> list[str]:
         )
     if (tree.duration_ns > 1.01 * tree.total_ns + 2000)[selection.chosen].any():
         notes.append(f"Where {noun}s ran at the same moment, they split it equally.")
-    if selection.kind == "layer" and tree.attributes.flag("derived").any():
+    if selection.kind == "layer" and tree.flag("derived").any():
         notes.append(
             "A fused operator counts for one of its layers, so an activation can hold the time of "
             "the product before it; --by op --group layer shows which."
