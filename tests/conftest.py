@@ -25,6 +25,12 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def no_graph_scope_left_over(monkeypatch):
+    """A TensorFlow or JAX agent takes its process's blocks for good, and some tests load one."""
+    monkeypatch.setattr("spanbench.tracer.regions.hooks.graph_scope", None)
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SPANBENCH_CACHE", str(tmp_path / "cache"))

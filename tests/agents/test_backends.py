@@ -49,7 +49,7 @@ def from_factory(reference, spec="x:64:float32"):
 
 
 @pytest.mark.parametrize(
-    "scenario", [pytest.param(s, marks=pytest.mark.full) if "Stream" in s else s for s in SCENARIOS]
+    "scenario", [pytest.param(s, marks=pytest.mark.full) if s != "Server" else s for s in SCENARIOS]
 )
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_every_scenario_and_mode_with_no_compilation_while_timing(digits_mlp, backend, scenario):

@@ -49,9 +49,8 @@ def test_portable_operators_are_under_their_layers_and_memory_is_planned(cli):
     assert "Planned at export" in cli("show", "run", "--by", "memory").out
 
 
-@pytest.mark.parametrize(
-    ("dynamic", "padded"), [(True, []), pytest.param(False, [4], marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("dynamic", "padded"), [(True, []), (False, [4])])
 def test_a_pte_file_runs_within_the_batch_that_it_was_planned_for(dynamic, padded):
     path = model_files.pte(Path(), dynamic)
     run = spanbench.run(path, dataset="digits", **brief("Offline"))

@@ -37,7 +37,7 @@ def test_digits_mlp_is_trained_once():
 @pytest.mark.parametrize(
     ("backend", "scenario"),
     [
-        ("pytorch", "SingleStream"),
+        pytest.param("pytorch", "SingleStream", marks=pytest.mark.full),
         ("onnxruntime", "Server"),
         pytest.param("tensorflow", "MultiStream", marks=pytest.mark.full),
         pytest.param("jax", "Offline", marks=pytest.mark.full),

@@ -35,7 +35,7 @@ def edit_config(**fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-@pytest.mark.parametrize("backend", [None, "onnxruntime"])
+@pytest.mark.parametrize("backend", [None, pytest.param("onnxruntime", marks=pytest.mark.full)])
 def test_a_local_folder_runs_with_no_flags(tiny_bert, backend):
     run = spanbench.run("bert", backend=backend, scenario="Offline", duration=0.1)
     inputs = ["input_ids:24:int64:99", "attention_mask:24:int64"]

@@ -131,7 +131,7 @@ def test_all_three_kinds_of_region_appear_once_as_blocks(level):
         ]
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.parametrize("backend", [pytest.param("tensorflow", marks=pytest.mark.full), "jax"])
 def test_a_block_inside_a_graph_holds_its_operators(backend):
     run = spanbench.run(
         compiling_factory(f"{backend}_with_a_block"), backend=backend, inputs="x:64x64:float32",
