@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanbench.accuracy.log import read_responses
-from spanbench.analysis.repeats import setting
 from spanbench.conf.inputs import format_shape
 from spanbench.errors import InputError
 from spanbench.store import layout
 from spanbench.store.comparison import Agreement
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 
 Outputs = Mapping[str, NDArray[Any]]

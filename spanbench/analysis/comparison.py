@@ -10,17 +10,11 @@ from spanbench.analysis.agreement import agreement
 from spanbench.analysis.block_differences import block_differences, time_by_layer
 from spanbench.analysis.differences import differences, shared_environment, shared_settings
 from spanbench.analysis.ratios import MIN_ROUNDS, paired_ratio, unpaired_ratio
-from spanbench.analysis.repeats import (
-    invalid_rounds,
-    metric_name,
-    round_time_ns,
-    setting,
-    timed_rounds,
-)
+from spanbench.analysis.repeats import invalid_rounds, metric_name, round_time_ns, timed_rounds
 from spanbench.conf.choices import Scenario
 from spanbench.errors import InputError
 from spanbench.store.comparison import Block, Comparison, Contender, Difference, Pair
-from spanbench.store.result import Performance, Status
+from spanbench.store.result import Performance, Status, setting
 from spanbench.store.run_folder import Run
 
 _WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "invalid", "ok")

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spanbench.analysis.repeats import parts, setting
+from spanbench.analysis.repeats import parts
 from spanbench.store import layout
 from spanbench.store.detail_log import read_detail_log
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 
 MAX_PROBES = 12

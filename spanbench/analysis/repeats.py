@@ -1,17 +1,11 @@
 """The several performance passes inside a run folder, and the one time that stands for each."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from spanbench.conf.choices import Scenario
 from spanbench.store import layout
-from spanbench.store.result import Result
+from spanbench.store.result import Result, setting
 from spanbench.store.run_folder import Run, load
-
-
-def setting(result: Result, name: str) -> Any:
-    """None if the run has no such setting, as an imported trace has few."""
-    return result.config[name].value if name in result.config else None
 
 
 def parts(run: Run, group: str) -> list[Run]:

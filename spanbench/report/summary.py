@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.padding import Padding
@@ -12,7 +11,7 @@ from rich.text import Text
 from spanbench.report.console import print_wrapped
 from spanbench.report.trace_summary import trace_rows
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
-from spanbench.store.result import Accuracy, Performance, Result
+from spanbench.store.result import Accuracy, Performance, Result, setting
 from spanbench.store.run_folder import Run
 
 Row = tuple[str, Text | str]
@@ -36,14 +35,14 @@ _PERCENTILE_FIELDS = {
 
 
 def describe_system(result: Result) -> str:
-    device = " ".join(filter(None, (_value(result, "device"), result.environment.gpu)))
-    threads = _value(result, "threads")
-    parts = [device, _value(result, "dtype"), threads and counted(threads, "thread")]
-    if (workers := _value(result, "workers") or 1) > 1:
+    device = " ".join(filter(None, (setting(result, "device"), result.environment.gpu)))
+    threads = setting(result, "threads")
+    parts = [device, setting(result, "dtype"), threads and counted(threads, "thread")]
+    if (workers := setting(result, "workers") or 1) > 1:
         parts.append(f"{workers} workers")
-    parts += [f"{key}={value}" for key, value in (_value(result, "options") or {}).items()]
+    parts += [f"{key}={value}" for key, value in (setting(result, "options") or {}).items()]
     return (
-        f"{_value(result, 'model_name')} on {_value(result, 'backend')} "
+        f"{setting(result, 'model_name')} on {setting(result, 'backend')} "
         f"({', '.join(filter(None, parts))})"
     )
 
@@ -60,7 +59,7 @@ def print_summary(console: Console, run: Run) -> None:
     table.add_column(overflow="fold")
     for row in rows:
         table.add_row(*row)
-    load = ", ".join(filter(None, (_value(run, "scenario"), _value(run, "dataset"))))
+    load = ", ".join(filter(None, (setting(run, "scenario"), setting(run, "dataset"))))
     title = ": ".join(filter(None, (describe_system(run), load)))
     console.print()
     console.print(Text(title, "bold"))
@@ -72,13 +71,8 @@ def print_summary(console: Console, run: Run) -> None:
     console.print(f"  Saved in {folder}", soft_wrap=True)
 
 
-def _value(result: Result, setting: str) -> Any:
-    """An imported trace or a profile has few settings."""
-    return result.config[setting].value if setting in result.config else None
-
-
 def performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
-    scenario = _value(result, "scenario")
+    scenario = setting(result, "scenario")
     verdict = ("VALID", "bold green") if performance.valid else ("INVALID", "bold red")
     score, meaning = headline(result, performance)
     yield "Result", Text.assemble(verdict, "  ", (score, "bold"), (meaning, "dim"))
@@ -106,7 +100,7 @@ def performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
     if scenario == "Offline":
         work = counted(performance.samples, "sample")
     elif scenario == "MultiStream":
-        work += f" of {_value(result, 'samples_per_query')}"
+        work += f" of {setting(result, 'samples_per_query')}"
     work += f" in {significant(performance.duration_s)} s"
     if scenario != "SingleStream":
         work += f", mean batch {performance.mean_batch_size:.3g}"
@@ -120,19 +114,19 @@ def _percentiles(times_ns: dict[str, int]) -> str:
 
 
 def headline(result: Result, performance: Performance) -> tuple[str, str]:
-    scenario = _value(result, "scenario")
+    scenario = setting(result, "scenario")
     if performance.value is None:
         return "no score", " (too few queries)"
     if scenario == "Offline":
         return f"{significant(performance.value)} samples/s", ""
-    percentile = f"p{100 * _value(result, _PERCENTILE_FIELDS[scenario]):.6g}"
+    percentile = f"p{100 * setting(result, _PERCENTILE_FIELDS[scenario]):.6g}"
     if scenario == "Server":
-        bound = duration_ns(_value(result, "max_latency_ms") * 1e6)
+        bound = duration_ns(setting(result, "max_latency_ms") * 1e6)
         rate = "a default rate, not the peak"
         if performance.peak_qps:
             rate = f"confirms the peak of {significant(performance.peak_qps)}"
         elif result.config["qps"].source != "calibration":
-            rate = f"asked for {significant(_value(result, 'qps'))}"
+            rate = f"asked for {significant(setting(result, 'qps'))}"
         return (
             f"{significant(performance.value)} queries/s",
             f" ({rate}; {percentile} bound {bound})",

@@ -1,6 +1,6 @@
 """The schema of `result.json`. A part that did not run, or was not measured, is null."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, JsonValue
 
@@ -91,3 +91,8 @@ class Result(BaseModel):
     performance: Performance | None = None
     accuracy: Accuracy | None = None
     trace: Trace | None = None
+
+
+def setting(result: Result, name: str) -> Any:
+    """None if it is absent: an imported trace or a profile has few settings."""
+    return result.config[name].value if name in result.config else None

@@ -15,7 +15,6 @@ from spanbench.harness.cache_check import RepeatJob, time_repeats
 from spanbench.harness.link import Phase
 from spanbench.harness.loadgen import LoadGenTest
 from spanbench.harness.preparation import prepare
-from spanbench.harness.supervisor import Supervisor
 from spanbench.harness.timed_pass import TimedJob, timed_pass
 from spanbench.report import compliance
 from spanbench.store import layout
@@ -77,14 +76,8 @@ class _Audit:
         self._run, self._performance, self._scratch = run, performance, scratch
         self._listener, plan = listener, plan_again(run)
         settings = plan.settings
-        self._supervisor = Supervisor(
-            run.folder / layout.AUDIT / layout.LOGS,
-            scratch,
-            listener,
-            plan.threads,
-            settings.timeout,
-            settings.load_timeout,
-            plan.python,
+        self._supervisor = plan.supervisor(
+            run.folder / layout.AUDIT / layout.LOGS, scratch, listener
         )
         job = replace(plan.prepare_job(scratch, scratch), calibrates=False)
         self._prepared = prepared = self._supervisor.run("prepare", prepare, job)

@@ -111,17 +111,9 @@ class OpenRun:
             raise
 
     def prepare(self, calibrates: bool = True) -> Prepared:
-        plan, settings, folder = self.plan, self.plan.settings, self.folder
+        plan, folder = self.plan, self.folder
         self._scratch = scratch = Path(tempfile.mkdtemp(prefix=".scratch-", dir=folder.absolute()))
-        self.supervisor = Supervisor(
-            folder / layout.LOGS,
-            scratch,
-            self,
-            plan.threads,
-            settings.timeout,
-            settings.load_timeout,
-            plan.python,
-        )
+        self.supervisor = plan.supervisor(folder / layout.LOGS, scratch, self)
         job = replace(plan.prepare_job(folder, scratch), calibrates=calibrates)
         prepared = self.supervisor.run("prepare", prepare, job)
         environment, request = self.result.environment, prepared.system.model

@@ -20,6 +20,7 @@ from spanbench.harness.calibration import ServerLoad
 from spanbench.harness.interpreter import find_interpreter
 from spanbench.harness.preparation import PrepareJob
 from spanbench.harness.rules import LoadGenSettings, resolve_rules
+from spanbench.harness.supervisor import Listener, Supervisor
 from spanbench.models.fetch import require_reader, require_trust, require_weights
 from spanbench.models.options import with_options
 from spanbench.models.reference import resolve_reference, source_format
@@ -46,6 +47,10 @@ class Plan:
     @property
     def conf_name(self) -> str:
         return self.manifest.conf_name or self.manifest.name
+
+    def supervisor(self, logs: Path, scratch: Path, listener: Listener) -> Supervisor:
+        timeouts_s = self.settings.timeout, self.settings.load_timeout
+        return Supervisor(logs, scratch, listener, self.threads, *timeouts_s, self.python)
 
     def prepare_job(self, folder: Path, scratch: Path) -> PrepareJob:
         settings, manifest, values = self.settings, self.manifest, self.loadgen.values

@@ -9,11 +9,11 @@ import pyarrow as pa
 from spanbench.analysis.intervals import Floats
 from spanbench.errors import InputError, one_line
 from spanbench.report.html.charts import BAD, NEUTRAL, SERIES, Chart, axis, log_axis, time_unit
-from spanbench.report.html.overview import has_latencies, setting
+from spanbench.report.html.overview import has_latencies
 from spanbench.report.html.page import Block, Paragraph, Section
 from spanbench.report.units import counted, duration_ns
 from spanbench.store import layout
-from spanbench.store.result import Performance
+from spanbench.store.result import Performance, setting
 from spanbench.store.run_folder import Run
 
 MAX_POINTS = 1500

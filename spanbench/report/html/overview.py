@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 from rich.text import Text
@@ -29,12 +28,8 @@ from spanbench.report.summary import (
 )
 from spanbench.report.trace_summary import trace_rows
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
-from spanbench.store.result import Accuracy, Performance
+from spanbench.store.result import Accuracy, Performance, setting
 from spanbench.store.run_folder import Run
-
-
-def setting(run: Run, name: str) -> Any:
-    return run.config[name].value if name in run.config else None
 
 
 def has_latencies(run: Run) -> bool:
