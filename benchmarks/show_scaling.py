@@ -24,7 +24,8 @@ from benchmarks.rounds import Rounds, Row
 from benchmarks.span_volume import MEMORY_LIMIT_BYTES
 from spanbench.harness.timed_pass import peak_memory_bytes
 from spanbench.store import layout
-from spanbench.store.run_folder import Run, write_result, write_table
+from spanbench.store.run_folder import Run, write_result
+from spanbench.store.tables import write_table
 from spanbench.tracer.overhead import Ratio
 
 ROUNDS = 7

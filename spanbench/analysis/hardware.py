@@ -4,9 +4,9 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from spanbench.store import layout
+from spanbench.store.tables import read_table
 from spanbench.store.trace_result import Reading
 from spanbench.tracer.recording import Recording
 
@@ -62,7 +62,7 @@ def _joules_per_sample(folder: Path, why_no_power: str | None) -> float | str:
         return why_no_power or "it is measured in the performance pass, and there was none"
     if not (folder / layout.ENERGY).is_file():
         return why_no_power or "NVML has no energy counter for this GPU"
-    batches, energy = (pq.read_table(folder / name) for name in (layout.BATCHES, layout.ENERGY))
+    batches, energy = (read_table(folder / name) for name in (layout.BATCHES, layout.ENERGY))
     start_ns, end_ns, size = (batches[name].to_numpy() for name in ("start_ns", "end_ns", "size"))
     time_ns, joules = energy["time_ns"].to_numpy(), energy["energy_j"].to_numpy()
     inside = np.flatnonzero((start_ns.min() <= time_ns) & (time_ns <= end_ns.max()))

@@ -6,7 +6,6 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from spanbench.analysis.columns import Attributes, Labels
 from spanbench.analysis.intervals import Floats, Ints, Mask, gaps, shared, sums
@@ -15,6 +14,7 @@ from spanbench.errors import InputError, one_line
 from spanbench.store import layout
 from spanbench.store.result import Result
 from spanbench.store.run_folder import Run
+from spanbench.store.tables import read_table
 from spanbench.tracer.tree import NO_PARENT, roots
 
 GPU_WORK = ("kernel", "memcpy", "memset")
@@ -68,12 +68,9 @@ class SpanTree:
         path = run.folder / layout.TRACE
         if run.trace is None:
             raise unavailable(run, "spans", TraceLevel.LIBRARY)
+        table = read_table(path, _USED, _REPEATING)
         try:
-            with path.open("rb") as file:
-                table = pq.ParquetFile(file, read_dictionary=_REPEATING).read(_USED)
             tree = cls(table, run)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror or one_line(error)}") from None
         except (pa.ArrowException, KeyError, ValueError) as error:
             raise InputError(f"{path} is damaged: {one_line(error)}") from None
         del table

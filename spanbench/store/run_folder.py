@@ -38,12 +38,11 @@ class Run(Result):
         return self._table(layout.BATCHES, "has no performance pass")
 
     def _table(self, name: str, why_absent: str) -> "pa.Table":
-        import pyarrow.parquet as pq
+        from spanbench.store.tables import read_table
 
         if not (self.folder / name).is_file():
             raise InputError(f"{self.folder} {why_absent}")
-        with (self.folder / name).open("rb") as file:
-            return pq.read_table(file)
+        return read_table(self.folder / name)
 
 
 def create_folder(chosen: Path | None, label: str) -> Path:
@@ -90,15 +89,6 @@ def write_result(folder: Path, result: Result) -> None:
 def result_json(result: BaseModel) -> str:
     # Through `json`, which escapes the file names that are not valid UTF-8.
     return json.dumps(result.model_dump(), indent=2) + "\n"
-
-
-def write_table(path: Path, table: "pa.Table") -> None:
-    import pyarrow.parquet as pq
-
-    with replacing(path) as partial, partial.open("wb") as file:
-        # A dictionary only slows the columns in which every value differs.
-        repeating = [name for name in table.column_names if not name.endswith(("span_id", "_ns"))]
-        pq.write_table(table, file, compression="zstd", use_dictionary=repeating)
 
 
 def load(folder: str | os.PathLike[str]) -> Run:

@@ -13,7 +13,8 @@ from spanbench.conf.choices import TraceLevel
 from spanbench.errors import RunError
 from spanbench.store import layout
 from spanbench.store.result import Environment, Result, Setting
-from spanbench.store.run_folder import Run, create_folder, load, write_result, write_table
+from spanbench.store.run_folder import Run, create_folder, load, write_result
+from spanbench.store.tables import write_table
 from spanbench.store.trace_result import GpuLimits, Trace
 from spanbench.tracer.imported import as_recording
 from spanbench.tracer.kineto_trace import KinetoTrace, read_kineto_trace

@@ -25,7 +25,7 @@ from spanbench.harness.verdict import finished_too_soon
 from spanbench.store import layout
 from spanbench.store.detail_log import read_detail_log
 from spanbench.store.result import Accuracy, Performance
-from spanbench.store.run_folder import write_table
+from spanbench.store.tables import write_table
 from spanbench.store.trace_result import Trace
 from spanbench.tracer.overhead import BUDGET_NS, MIN_PAIRS
 from spanbench.workflows.plan import Plan

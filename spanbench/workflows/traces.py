@@ -13,7 +13,7 @@ from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.harness.supervisor import Supervisor
 from spanbench.harness.tracing import Traced, TraceJob
 from spanbench.store import layout
-from spanbench.store.run_folder import write_table
+from spanbench.store.tables import write_table
 from spanbench.store.trace_result import GpuTrace, Overhead, Trace
 from spanbench.tracer.recording import Recording
 from spanbench.tracer.spans import build_spans

@@ -10,7 +10,8 @@ from spanbench.analysis.span_tree import SpanTree
 from spanbench.analysis.views import Group, View, view
 from spanbench.store import layout
 from spanbench.store.result import Result
-from spanbench.store.run_folder import load, write_result, write_table
+from spanbench.store.run_folder import load, write_result
+from spanbench.store.tables import write_table
 from spanbench.tracer.spans import SCHEMA
 
 EPOCH_NS = 1_700_000_000_123_456_789

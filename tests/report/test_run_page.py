@@ -17,7 +17,7 @@ from spanbench.report.html.run_page import run_page
 from spanbench.report.html.timeline import MAX_HOST_SPANS
 from spanbench.store import layout
 from spanbench.store.result import Setting
-from spanbench.store.run_folder import write_table
+from spanbench.store.tables import write_table
 from spanbench.workflows.report import write_report
 from tests.analysis.traces import EPOCH_NS, batch, launch, layer, op, predict, served, span, stored
 from tests.browser import NARROW, WIDE

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
 from spanbench.analysis.table import Row, Table, Unit
 from spanbench.analysis.views import Group, View, describe_source, view
+from spanbench.errors import InputError
 from spanbench.report.html.charts import Chart, axis, bar_chart, log_axis, shortened, time_unit
 from spanbench.report.html.page import Block, Paragraph, Section, Tabs
 from spanbench.report.units import format_cell
 from spanbench.store import layout
 from spanbench.store.run_folder import Run
+from spanbench.store.tables import read_table
 
 _BARS = 12
 _MAX_POINTS = 300
@@ -160,10 +161,9 @@ def _resident_memory(run: Run) -> list[Block]:
     if not run.performance or not path.is_file():
         return []
     try:
-        with path.open("rb") as file:
-            readings = pq.read_table(file)
+        readings = read_table(path)
         time_ns, resident = (readings[name].to_numpy() for name in ("time_ns", "resident_bytes"))
-    except (OSError, pa.ArrowException, KeyError):
+    except (InputError, pa.ArrowException, KeyError):
         return [Paragraph(f"No memory to draw: {layout.MEMORY} is damaged.", "warn")]
     if len(time_ns) < 3:
         return []

@@ -1,0 +1,32 @@
+"""The Parquet files of a run folder."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spanbench.errors import InputError, one_line
+from spanbench.store.atomic import replacing
+
+
+def read_table(
+    path: Path, columns: Sequence[str] | None = None, repeating: Sequence[str] | None = None
+) -> pa.Table:
+    """The `repeating` columns come as dictionaries."""
+    try:
+        # Never a Python file: Arrow's threads may let go of one while Python exits, which aborts.
+        with pa.OSFile(os.fsencode(path)) as file:
+            return pq.ParquetFile(file, read_dictionary=repeating).read(columns)
+    except (OSError, pa.ArrowException, KeyError, ValueError) as error:
+        if number := getattr(error, "errno", None):
+            raise InputError(f"cannot read {path}: {os.strerror(number)}") from None
+        raise InputError(f"{path} is damaged: {one_line(error)}") from None
+
+
+def write_table(path: Path, table: pa.Table) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        # A dictionary only slows the columns in which every value differs.
+        repeating = [name for name in table.column_names if not name.endswith(("span_id", "_ns"))]
+        pq.write_table(table, file, compression="zstd", use_dictionary=repeating)
