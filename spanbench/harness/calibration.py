@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from spanbench.conf.choices import Scenario
-from spanbench.harness.executor import TIMING_COLUMNS, Pipeline
+from spanbench.harness.executor import Pipeline
 from spanbench.harness.link import Link
 from spanbench.harness.loadgen import Hooks, LoadGenTest, run_test
 from spanbench.harness.server_load import default_bound_ns, round_down, sustainable_qps
+from spanbench.harness.timings import TIMING_COLUMNS
 from spanbench.store import layout
 from spanbench.store.detail_log import DetailLog, latencies_ns, read_detail_log
 

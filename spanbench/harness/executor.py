@@ -1,6 +1,5 @@
 """The timed path: loaded samples, through the model, to completed responses."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
@@ -14,10 +13,9 @@ from spanbench.harness.board import busy_slot, completed_slot
 from spanbench.harness.link import Link
 from spanbench.harness.pool import SamplePool
 from spanbench.harness.responder import COPY_LIMIT_BYTES, Respond, Responder
+from spanbench.harness.timings import Timings
 from spanbench.harness.tokens import answer_with_tokens
 from spanbench.tracer.recorder import RunBatch
-
-TIMING_COLUMNS = ("issued_ns", "start_ns", "end_ns", "size")
 
 Issue = Callable[[list[int], list[int]], None]
 
@@ -36,13 +34,12 @@ class Pipeline:
 class Executor:
     """Runs batches on one thread."""
 
-    def __init__(self, pipeline: Pipeline, link: Link, worker: int) -> None:
+    def __init__(self, pipeline: Pipeline, link: Link, timings: Timings, worker: int) -> None:
         self._pipeline = pipeline
         self._link = link
         self._worker = worker
         self._responder = Responder()
-        self.timings = array("q")
-        """`TIMING_COLUMNS` for each batch in turn. A batch's issue time is its oldest query's."""
+        self._timings = timings
         run = self._batch_runner()
         self.run = pipeline.wrap_batches(run) if pipeline.wrap_batches else run
 
@@ -54,8 +51,8 @@ class Executor:
     def _batch_runner(self) -> RunBatch:
         pipeline, slots = self._pipeline, self._link.board.slots
         gather, predict, respond = pipeline.pool.gather, pipeline.predict, pipeline.respond
-        complete, record = self._responder.complete, self.timings.extend
-        generates = pipeline.serving.generates
+        complete, record, row = self._responder.complete, self._timings.add, self._timings.row
+        generates, worker = pipeline.serving.generates, self._worker
         busy, completed = busy_slot(self._worker), completed_slot(self._worker)
 
         def run(ids: list[int], indices: list[int], issued_ns: Sequence[int]) -> None:
@@ -64,7 +61,7 @@ class Executor:
                 answer_with_tokens(ids, indices, gather(indices), predict, respond)
             else:
                 complete(ids, respond(predict(gather(indices)), indices))
-            record((issued_ns[0], start_ns, perf_counter_ns(), len(ids)))
+            record(row(issued_ns[0], start_ns, perf_counter_ns(), len(ids), worker))
             slots[busy] = 0
             slots[completed] += len(ids)
 
@@ -77,7 +74,7 @@ class Executor:
         """
         pipeline, slots, fail = self._pipeline, self._link.board.slots, self._link.fail
         alone, predict, respond = pipeline.pool.alone, pipeline.predict, pipeline.respond
-        responder, record = self._responder, self.timings.extend
+        responder, record, row = self._responder, self._timings.add, self._timings.row
         busy, completed = busy_slot(self._worker), completed_slot(self._worker)
         now, send, ndarray = perf_counter_ns, lg.QuerySamplesComplete, np.ndarray
         size_bytes = 1
@@ -99,7 +96,7 @@ class Executor:
                         size_bytes = rows.nbytes
                         buffer, responses = responder.layout(1, size_bytes)
                         (response,) = responses
-                record((start_ns, start_ns, now(), 1))
+                record(row(start_ns, start_ns, now(), 1, 0))
                 slots[busy] = 0
                 slots[completed] += 1
             except BaseException as error:

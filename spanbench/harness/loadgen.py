@@ -9,14 +9,14 @@ from time import perf_counter_ns
 from typing import Any, ParamSpec
 
 import mlperf_loadgen as lg
-import numpy as np
 
 from spanbench.conf.choices import Scenario
 from spanbench.datasets.base import Array
 from spanbench.harness.batching import batches_to_warm
-from spanbench.harness.executor import TIMING_COLUMNS, Executor, Pipeline
+from spanbench.harness.executor import Executor, Pipeline
 from spanbench.harness.link import Link
 from spanbench.harness.sut import build_sut
+from spanbench.harness.timings import Timings
 
 OFFLINE_SLACK = 1.1
 """LoadGen makes the Offline query this much larger than the expected rate calls for."""
@@ -55,6 +55,15 @@ class LoadGenTest:
             count += -count % self.loaded_count
         return count
 
+    def scheduled_queries(self) -> int:
+        """At most, in Server. The other scenarios go as fast as the model does."""
+        if self.scenario is not Scenario.SERVER or self.accuracy:
+            return 0
+        settings = self.settings
+        mean = settings["server_target_qps"] * settings["min_duration_ms"] / 1000
+        # Arrivals are Poisson, so their count's deviation is the root of its mean.
+        return int(max(settings["min_query_count"], mean + 5 * mean**0.5))
+
 
 class Hooks:
     """Moments in a test, all outside the timed window."""
@@ -75,8 +84,9 @@ class Hooks:
 
 
 def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) -> Array:
-    """Returns a row of `TIMING_COLUMNS` for each batch, then its worker, in order of start."""
-    sut = build_sut(test.scenario, pipeline, link)
+    """Returns the table of its `Timings`."""
+    timings = Timings(test.scheduled_queries())
+    sut = build_sut(test.scenario, pipeline, link, timings)
 
     def load(indices: list[int]) -> None:
         hooks.load(lambda: pipeline.pool.load(indices))
@@ -115,7 +125,7 @@ def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) ->
     lg.DestroyQSL(library)
     lg.DestroyFastSUT(sut_handle)
     sut.close()
-    return _merged_timings(sut.executors)
+    return timings.table()
 
 
 def _test_settings(test: LoadGenTest) -> Any:
@@ -147,15 +157,3 @@ def _guarded(callback: Callable[_Params, None], link: Link) -> Callable[_Params,
             link.fail(error)
 
     return guarded
-
-
-def _merged_timings(executors: list[Executor]) -> Array:
-    tables = [
-        np.frombuffer(executor.timings, dtype=np.int64).reshape(-1, len(TIMING_COLUMNS))
-        for executor in executors
-    ]
-    workers = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-    merged = np.column_stack([np.concatenate(tables), workers])
-    if len(tables) == 1:
-        return merged
-    return merged[np.argsort(merged[:, TIMING_COLUMNS.index("start_ns")], kind="stable")]

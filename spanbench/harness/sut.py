@@ -1,7 +1,8 @@
 """The system under test: how each scenario's queries reach the executors."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from queue import Empty, Queue, SimpleQueue
 from time import perf_counter_ns
 
@@ -9,18 +10,21 @@ from spanbench.conf.choices import Scenario
 from spanbench.harness.batching import split_query
 from spanbench.harness.executor import Executor, Issue, Pipeline
 from spanbench.harness.link import Link
+from spanbench.harness.pool import SamplePool
+from spanbench.harness.timings import Timings
 
 Task = Callable[[Executor], None]
 _Waiting = tuple[int, int, int]
 """A Server query: its id, sample index and issue time."""
+_FLUSH: _Waiting = (-1, -1, -1)
 
 
-def build_sut(scenario: Scenario, pipeline: Pipeline, link: Link) -> "Sut":
+def build_sut(scenario: Scenario, pipeline: Pipeline, link: Link, timings: Timings) -> "Sut":
     if scenario is Scenario.SERVER:
-        return _ServerSut(pipeline, link)
+        return _ServerSut(pipeline, link, timings)
     if pipeline.serving.workers > 1:
-        return _ThreadedSut(pipeline, link)
-    sut = Sut(pipeline, link)
+        return _ThreadedSut(pipeline, link, timings)
+    sut = Sut(pipeline, link, timings)
     if scenario is Scenario.SINGLE_STREAM and not (
         pipeline.wrap_batches or pipeline.serving.copy_inputs or pipeline.serving.generates
     ):
@@ -31,10 +35,12 @@ def build_sut(scenario: Scenario, pipeline: Pipeline, link: Link) -> "Sut":
 class Sut:
     """Runs each query to its end on LoadGen's own thread, completing batches as they finish."""
 
-    def __init__(self, pipeline: Pipeline, link: Link) -> None:
+    def __init__(self, pipeline: Pipeline, link: Link, timings: Timings) -> None:
         self._pipeline = pipeline
         self._link = link
-        self.executors = [Executor(pipeline, link, n) for n in range(pipeline.serving.workers)]
+        self.executors = [
+            Executor(pipeline, link, timings, n) for n in range(pipeline.serving.workers)
+        ]
         self.callback: Issue = self._guarded_issue
 
     def on_each_worker(self, task: Task) -> None:
@@ -66,8 +72,8 @@ class Sut:
 class _ThreadedSut(Sut):
     """Workers take a query's batches one by one."""
 
-    def __init__(self, pipeline: Pipeline, link: Link) -> None:
-        super().__init__(pipeline, link)
+    def __init__(self, pipeline: Pipeline, link: Link, timings: Timings) -> None:
+        super().__init__(pipeline, link, timings)
         self._taking = threading.Lock()
         self._inboxes: list[Queue[Task | None]] = [Queue() for _ in self.executors]
         for executor, inbox in zip(self.executors, self._inboxes, strict=True):
@@ -115,59 +121,78 @@ class _ThreadedSut(Sut):
 
 
 class _ServerSut(_ThreadedSut):
-    """LoadGen's thread only queues. A free worker takes all that is waiting, up to a full batch."""
+    """LoadGen's thread only queues. A free worker takes all that is waiting, up to a full batch.
 
-    def __init__(self, pipeline: Pipeline, link: Link) -> None:
-        super().__init__(pipeline, link)
-        self._waiting: SimpleQueue[_Waiting | None] = SimpleQueue()
+    Both hold the interpreter lock for every line here, so each counts against the peak rate.
+    """
+
+    def __init__(self, pipeline: Pipeline, link: Link, timings: Timings) -> None:
+        super().__init__(pipeline, link, timings)
+        self._waiting: SimpleQueue[_Waiting] = SimpleQueue()
         self._flushed = False
+        self.callback = self._queueing_callback()
 
     def start(self) -> None:
         self._flushed = False
         self._post(self._serve)
 
     def flush(self) -> None:
-        self._waiting.put(None)
+        self._waiting.put(_FLUSH)
         self._wait()
 
-    def _issue(self, ids: list[int], indices: list[int], issued_ns: int) -> None:
-        for sample_id, index in zip(ids, indices, strict=False):
-            self._waiting.put((sample_id, index, issued_ns))
+    def _queueing_callback(self) -> Issue:
+        put, now, fail = self._waiting.put, perf_counter_ns, self._link.fail
+
+        def issue(ids: list[int], indices: list[int]) -> None:
+            try:
+                if len(ids) == 1:
+                    put((ids[0], indices[0], now()))
+                else:
+                    # With `coalesce_queries`.
+                    for query in zip(ids, indices, repeat(now())):
+                        put(query)
+            except BaseException as error:
+                fail(error)
+
+        return issue
 
     def _serve(self, executor: Executor) -> None:
-        pool = self._pipeline.pool
+        pool, run = self._pipeline.pool, executor.run
         while True:
             # One worker fills its batch at a time, or idle ones would split it between them.
             with self._taking:
                 queries = self._collect()
             if not queries:
                 return
-            by_shape: dict[int, tuple[list[int], list[int], list[int]]] = {}
-            for sample_id, index, issued_ns in queries:
-                ids, indices, issued = by_shape.setdefault(pool.group_of[index], ([], [], []))
-                ids.append(sample_id)
-                indices.append(index)
-                issued.append(issued_ns)
-            for batch in by_shape.values():
-                executor.run(*batch)
+            for batch in _by_shape(queries, pool) if len(pool.groups) > 1 else (queries,):
+                ids, indices, issued_ns = zip(*batch, strict=True)
+                run(list(ids), list(indices), issued_ns)
 
     def _collect(self) -> list[_Waiting]:
         """Wait for one query, then for more until it has waited the batch delay."""
         serving, waiting = self._pipeline.serving, self._waiting
         queries: list[_Waiting] = []
-        while not self._flushed and len(queries) < serving.max_batch_size:
-            if not queries or not waiting.empty():
-                query = waiting.get()
+        while not self._flushed and (room := serving.max_batch_size - len(queries)):
+            if (ready := waiting.qsize()) or not queries:
+                for _ in range(min(room, ready or 1)):
+                    queries.append(waiting.get())
             else:
-                waited_ms = (perf_counter_ns() - queries[0][2]) / 1e6
-                if waited_ms >= serving.max_batch_delay_ms:
+                left_ms = serving.max_batch_delay_ms - (perf_counter_ns() - queries[0][2]) / 1e6
+                if left_ms <= 0:
                     break
                 try:
-                    query = waiting.get(timeout=(serving.max_batch_delay_ms - waited_ms) / 1e3)
+                    queries.append(waiting.get(timeout=left_ms / 1e3))
                 except Empty:
                     break
-            if query is None:
+            # Nothing follows it in the queue.
+            if queries[-1] is _FLUSH:
                 self._flushed = True
-            else:
-                queries.append(query)
+                queries.pop()
         return queries
+
+
+def _by_shape(queries: list[_Waiting], pool: SamplePool) -> Iterable[list[_Waiting]]:
+    batches: dict[int, list[_Waiting]] = {}
+    for query in queries:
+        batches.setdefault(pool.group_of[query[1]], []).append(query)
+    return batches.values()

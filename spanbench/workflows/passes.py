@@ -10,7 +10,6 @@ from spanbench.conf.choices import Mode, Rules, Scenario, TraceLevel
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.harness.accuracy_pass import AccuracyJob, accuracy_pass
-from spanbench.harness.executor import TIMING_COLUMNS
 from spanbench.harness.first_calls import COPYING_NOTE
 from spanbench.harness.link import Phase
 from spanbench.harness.loadgen import WARM_UP_CALLS, LoadGenTest
@@ -20,6 +19,7 @@ from spanbench.harness.preparation import Prepared
 from spanbench.harness.sizing import Sized, size_accuracy, size_performance, size_traced
 from spanbench.harness.supervisor import Supervisor
 from spanbench.harness.timed_pass import TimedJob, TimedOutcome, timed_pass
+from spanbench.harness.timings import TIMING_COLUMNS
 from spanbench.harness.tracing import TraceJob
 from spanbench.harness.verdict import finished_too_soon
 from spanbench.store import layout
@@ -203,7 +203,7 @@ class Passes:
             system = replace(self.prepared.system, serving=self._serving)
             self.prepared = replace(self.prepared, system=system)
             return self._timed(name, label, sized, logs, trace)
-        columns = zip((*TIMING_COLUMNS, "worker"), np.load(timings_path).T, strict=True)
+        columns = zip(TIMING_COLUMNS, np.load(timings_path).T, strict=True)
         return outcome, {
             column: values + (outcome.wall_clock_offset_ns if column.endswith("_ns") else 0)
             for column, values in columns

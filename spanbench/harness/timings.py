@@ -1,0 +1,30 @@
+"""When each batch of a test was issued, began and ended."""
+
+import io
+import struct
+
+import numpy as np
+
+from spanbench.datasets.base import Array
+
+TIMING_COLUMNS = ("issued_ns", "start_ns", "end_ns", "size", "worker")
+"""A batch's issue time is its oldest query's."""
+
+_ROW = struct.Struct(f"{len(TIMING_COLUMNS)}q")
+
+
+class Timings:
+    """Any worker adds a row with `add(row(...))`, which is two calls of C and needs no lock."""
+
+    def __init__(self, expected_batches: int) -> None:
+        # Written now, so that memory does not grow under the clock. It still can if it must.
+        self._rows = io.BytesIO(b"\xff" * (expected_batches * _ROW.size))
+        self.row, self.add = _ROW.pack, self._rows.write
+
+    def table(self) -> Array:
+        """In order of start."""
+        written = self._rows.getbuffer()[: self._rows.tell()]
+        rows = np.frombuffer(written, dtype=np.int64).reshape(-1, len(TIMING_COLUMNS))
+        if not rows[:, TIMING_COLUMNS.index("worker")].any():
+            return rows
+        return rows[np.argsort(rows[:, TIMING_COLUMNS.index("start_ns")], kind="stable")]
