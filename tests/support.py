@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,3 +118,22 @@ def shortest_run():
     """A user.conf for tests that need only the trace."""
     Path("user.conf").write_text("min_query_count = 1\nmin_duration = 0")
     return "user.conf"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def write_images(folder, count):
+    """All different, in the two classes of the factory `redder_or_bluer`."""
+    from PIL import Image
+
+    for number in range(count):
+        pixels = np.random.default_rng(number).integers(64, size=(32, 32, 3), dtype=np.uint8)
+        name, channel = ("red", 0) if number % 2 else ("blue", 2)
+        pixels[..., channel] += 128
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / name / f"{number}.png")

@@ -10,6 +10,10 @@ from typing import BinaryIO
 
 from spanbench.errors import InputError
 
+MAX_ENTRY_BYTES = 1_000_000_000
+"""A BraTS case takes 128 MB."""
+MAX_FIELDS_BYTES = 1_000_000
+"""For all of an entry but its response. A first token's bytes are among these."""
 _CHUNK_BYTES = 1 << 20
 _FIRST_ENTRY = re.compile(rb"\s*\[\s*(?=\{)")
 _NEXT_ENTRY = re.compile(rb"\s*,\s*(?=\{)")
@@ -28,6 +32,8 @@ def read_responses(path: Path) -> Iterator[tuple[int, bytes]]:
 def _entries(file: BinaryIO, path: Path) -> Iterator[tuple[int, bytes]]:
     """Entries hold no nested object, so each ends at the next `}`, however lines are laid out."""
     buffer = bytearray(file.read(_CHUNK_BYTES).removeprefix(codecs.BOM_UTF8))
+    if buffer.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(f"{path} is UTF-16; give the file as LoadGen wrote it")
     if not re.match(rb"\s*\[\s*(\{|\]|$)", buffer):
         raise InputError(f"{path} is not an accuracy log; give LoadGen's mlperf_log_accuracy.json")
     before_entry, line, start, searched = _FIRST_ENTRY, 1, 0, 0
@@ -35,6 +41,11 @@ def _entries(file: BinaryIO, path: Path) -> Iterator[tuple[int, bytes]]:
         if not (end := buffer.find(b"}", searched) + 1):
             del buffer[:start]
             start, searched = 0, len(buffer)
+            has_data = _DATA.search(buffer, 0, MAX_FIELDS_BYTES)
+            if searched > (limit := MAX_ENTRY_BYTES if has_data else MAX_FIELDS_BYTES):
+                raise InputError(
+                    f"{path}, line {line}: an entry is over the limit of {limit / 1e6:,.0f} MB"
+                )
             if not (chunk := file.read(_CHUNK_BYTES)):
                 break
             buffer += chunk
@@ -57,9 +68,11 @@ def _parse(buffer: bytearray, start: int, end: int) -> tuple[int, bytes] | None:
         return None
     try:
         data_end = buffer.index(b'"', data.end(), end)
+        if (end - start) - (data_end - data.end()) > MAX_FIELDS_BYTES:
+            return None
         index = json.loads((buffer[start : data.end()] + buffer[data_end:end]).decode())["qsl_idx"]
         with memoryview(buffer) as view:
             response = binascii.a2b_hex(view[data.end() : data_end])
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, RecursionError):
         return None
     return (index, response) if type(index) is int else None

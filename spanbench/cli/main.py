@@ -1,6 +1,5 @@
 """The `spanbench` command. Commands import their workflow on use, so that `--help` is quick."""
 
-import io
 import signal
 import sys
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 
 from spanbench.cli import (
     audit_command,
+    cache_command,
     compare_command,
     doctor_command,
     export_command,
@@ -24,6 +24,7 @@ from spanbench.cli import (
     sweep_command,
 )
 from spanbench.cli.exit_status import ExitStatus, report_error
+from spanbench.cli.streams import protect_streams
 from spanbench.errors import SpanbenchError
 
 app = typer.Typer(
@@ -51,6 +52,7 @@ app.command(
 )(mlharness_command.mlharness)
 app.command("doctor")(doctor_command.doctor)
 app.command("list")(list_command.list_available)
+app.command("cache")(cache_command.cache)
 
 
 def _print_version(asked: bool) -> None:
@@ -76,10 +78,12 @@ def main() -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) is signal.SIG_DFL:
             signal.signal(stop, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    protect_streams()
     try:
-        app(prog_name="spanbench")
+        try:
+            app(prog_name="spanbench")
+        finally:
+            sys.stdout.flush()
     except SpanbenchError as error:
         sys.exit(report_error(error))
     except KeyboardInterrupt:

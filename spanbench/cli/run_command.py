@@ -27,7 +27,8 @@ def run(
     from spanbench.conf.settings import check_settings
     from spanbench.report.progress import ProgressDisplay
     from spanbench.tracer.export.destination import resolve_destination
-    from spanbench.workflows.run import RunInterrupted, run_as_asked
+    from spanbench.workflows.open_run import RunInterrupted
+    from spanbench.workflows.run import run_as_asked
     from spanbench.workflows.run_report import write_report_beside
 
     settings = check_settings(model=model, out=out, **given)

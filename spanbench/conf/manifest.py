@@ -54,6 +54,11 @@ class Manifest(Checked):
     detection: Detection | None = None
     accuracy_target: Annotated[tuple[AccuracyTarget, ...], BeforeValidator(_listed)] = ()
 
+    @property
+    def name_in_rules(self) -> str:
+        """What LoadGen's rules and user.conf call it."""
+        return self.conf_name or self.name
+
     def source_for(self, backend: str) -> Source | None:
         return self.sources.get(backend) or self.sources.get(ANY_BACKEND)
 

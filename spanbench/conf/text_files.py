@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,10 @@ from typing import Any
 from spanbench.errors import InputError
 
 MEGABYTE = 1_000_000
+MAX_TOML_DEPTH = 32
+# tomllib takes time and memory by the square of a key's parts: 1.5 GB for a line of 40 KB.
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_TOML_DEPTH}}}")
 
 
 def read_text(path: Path, *, limit_mb: int = 1) -> str:
@@ -27,10 +32,22 @@ def read_text(path: Path, *, limit_mb: int = 1) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        if not _DEEP_KEY.search(text) and _is_shallow(fields := tomllib.loads(text)):
+            return fields
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        pass
+    raise InputError(f"{path} nests deeper than {MAX_TOML_DEPTH} levels, which is the limit")
+
+
+def _is_shallow(value: object, depth: int = 0) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    members = value.values() if isinstance(value, dict) else value
+    return depth < MAX_TOML_DEPTH and all(_is_shallow(each, depth + 1) for each in members)
 
 
 def read_json(path: Path) -> Any:

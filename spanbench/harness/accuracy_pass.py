@@ -13,7 +13,7 @@ from spanbench.datasets.base import Array, Dataset
 from spanbench.errors import RunError
 from spanbench.harness.link import Link, Phase
 from spanbench.harness.loadgen import Hooks, LoadGenTest, run_test
-from spanbench.harness.system import SystemSpec, open_pipeline
+from spanbench.harness.system import SystemSpec, load_system
 from spanbench.store import layout
 from spanbench.store.detail_log import read_detail_log
 
@@ -45,11 +45,11 @@ def accuracy_pass(job: AccuracyJob, link: Link) -> Score:
 
 def _answer_all(job: AccuracyJob, link: Link) -> Dataset:
     system, test = job.system, job.test
-    link.begin(Phase("loading the model"))
-    pipeline, dataset = open_pipeline(system, link)
+    loaded = load_system(system, link)
+    pipeline = loaded.pipeline
     link.begin(Phase("the accuracy pass", samples=test.sample_count))
     run_test(test, replace(pipeline, predict=_noting_nan(pipeline.predict, link)), link, Hooks())
-    return dataset
+    return loaded.dataset
 
 
 def _noting_nan(predict: Predict, link: Link) -> Predict:

@@ -11,7 +11,7 @@ import numpy as np
 
 from spanbench.harness.executor import Pipeline
 from spanbench.harness.link import Link, Phase
-from spanbench.harness.system import SystemSpec, open_pipeline
+from spanbench.harness.system import SystemSpec, load_system
 
 _PAIRS = (5, 24)
 _WARM_UP_CALLS = 5
@@ -30,8 +30,7 @@ class Repeats:
 
 
 def time_repeats(job: RepeatJob, link: Link) -> Repeats:
-    link.begin(Phase("loading the model"))
-    pipeline, _ = open_pipeline(job.system, link)
+    pipeline = load_system(job.system, link).pipeline
     link.begin(Phase("timing new samples against repeated ones"))
     (fewest, most), largest = _PAIRS, job.system.serving.max_batch_size
     pipeline.pool.load(list(range(job.loaded_count)))

@@ -15,6 +15,7 @@ from spanbench.datasets.base import Array
 from spanbench.harness.batching import batches_to_warm
 from spanbench.harness.executor import Executor, Pipeline
 from spanbench.harness.link import Link
+from spanbench.harness.loadgen_logs import make_log_folder, require_whole_logs
 from spanbench.harness.sut import build_sut
 from spanbench.harness.timings import Timings
 
@@ -114,8 +115,7 @@ def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) ->
         _guarded(load, link),
         _guarded(unload, link),
     )
-    # With no such folder LoadGen returns as if it had run, and the process then crashes.
-    Path(test.log_dir).mkdir(parents=True, exist_ok=True)
+    make_log_folder(Path(test.log_dir))
     logging = lg.LogSettings()
     logging.log_output.outdir = test.log_dir
     logging.enable_trace = False
@@ -125,6 +125,7 @@ def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) ->
     lg.DestroyQSL(library)
     lg.DestroyFastSUT(sut_handle)
     sut.close()
+    require_whole_logs(Path(test.log_dir), test.accuracy)
     return timings.table()
 
 

@@ -1,22 +1,16 @@
 """What `profile`'s children do: a few calls of the model, with no LoadGen."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter_ns
 
-from spanbench.agents.base import Agent
 from spanbench.errors import InputError
 from spanbench.harness.executor import Pipeline
 from spanbench.harness.link import Link, Phase
-from spanbench.harness.pool import Sample
 from spanbench.harness.system import (
     SystemSpec,
-    build_pipeline,
-    load_agent,
-    open_dataset,
-    sample_loader,
+    load_system,
 )
 from spanbench.harness.tracing import Traced, TraceJob, Tracing
 
@@ -52,10 +46,11 @@ class Done:
 
 def profile_pass(job: ProfileJob, link: Link) -> Profiled:
     tracing = Tracing(job.trace)
-    agent, pipeline, load_sample = _load(job.system, tracing, link)
+    loaded = load_system(job.system, link, tracing)
+    agent, pipeline = loaded.agent, loaded.pipeline
     indices = _load_batch(pipeline, job.sample_count)
     link.begin(Phase("measuring the trace's overhead"))
-    traced = tracing.set_up(job.trace, agent, pipeline, load_sample(0), link)
+    traced = tracing.set_up(job.trace, agent, pipeline, loaded.load_sample(0), link)
     calls = min(job.calls, traced.max_batches or job.calls)
     if calls < job.calls:
         link.note(f"the profile is cut to {calls:,} calls, which fill the profiler")
@@ -73,15 +68,15 @@ def profile_pass(job: ProfileJob, link: Link) -> Profiled:
             with link.model_call():
                 one_batch(indices, indices, (perf_counter_ns(),))
     link.begin(Phase("saving the trace"))
-    tracing.save()
-    return Profiled(replace(traced, unavailable=tracing.traced().unavailable), calls)
+    return Profiled(tracing.save(traced), calls)
 
 
 def backward_pass(job: BackwardJob, link: Link) -> Done:
     from spanbench.agents.gradients import GradientJob, TimesGradients
     from spanbench.store.gradients import write_gradients
 
-    agent, pipeline, _ = _load(job.system, Tracing(None), link)
+    loaded = load_system(job.system, link)
+    agent, pipeline = loaded.agent, loaded.pipeline
     if not isinstance(agent, TimesGradients):
         raise no_gradients_on(job.system.backend)
     indices = _load_batch(pipeline, job.sample_count)
@@ -96,18 +91,6 @@ def backward_pass(job: BackwardJob, link: Link) -> Done:
 
 def no_gradients_on(backend: str) -> InputError:
     return InputError(f"--backward: {backend} gives no gradients; use pytorch or tensorflow")
-
-
-def _load(
-    system: SystemSpec, tracing: Tracing, link: Link
-) -> tuple[Agent, Pipeline, Callable[[int], Sample]]:
-    link.begin(Phase("loading the model"))
-    with tracing.loading("load model"):
-        agent = load_agent(system.backend, system.model)
-    dataset = open_dataset(system.dataset, system.data)
-    load_sample = sample_loader(dataset, system.model.model.inputs, link)
-    pipeline = build_pipeline(agent, dataset, tracing.preprocessing(load_sample), system.serving)
-    return agent, pipeline, load_sample
 
 
 def _load_batch(pipeline: Pipeline, sample_count: int) -> list[int]:

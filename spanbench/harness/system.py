@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import perf_counter
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from spanbench.datasets.base import Dataset, DatasetRequest
 from spanbench.errors import InputError
 from spanbench.harness.batching import Serving, padding
 from spanbench.harness.executor import Pipeline
-from spanbench.harness.link import Link
+from spanbench.harness.link import Link, Phase
 from spanbench.harness.pool import Sample, SamplePool
+from spanbench.harness.tracing import Tracing
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,24 @@ def build_pipeline(
     )
 
 
-def open_pipeline(system: SystemSpec, link: Link) -> tuple[Pipeline, Dataset]:
-    agent = load_agent(system.backend, system.model)
+@dataclass(frozen=True)
+class LoadedSystem:
+    agent: Agent
+    dataset: Dataset
+    pipeline: Pipeline
+    load_sample: Callable[[int], Sample]
+    """Never traced, unlike the pipeline's."""
+    load_s: float
+
+
+def load_system(system: SystemSpec, link: Link, tracing: Tracing | None = None) -> LoadedSystem:
+    tracing = tracing or Tracing(None)
+    link.begin(Phase("loading the model"))
+    start_s = perf_counter()
+    with tracing.loading("load model"):
+        agent = load_agent(system.backend, system.model)
+    load_s = perf_counter() - start_s
     dataset = open_dataset(system.dataset, system.data)
     load_sample = sample_loader(dataset, system.model.model.inputs, link)
-    return build_pipeline(agent, dataset, load_sample, system.serving), dataset
+    pipeline = build_pipeline(agent, dataset, tracing.preprocessing(load_sample), system.serving)
+    return LoadedSystem(agent, dataset, pipeline, load_sample, load_s)

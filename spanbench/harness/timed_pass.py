@@ -7,9 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from time import perf_counter
-
-import numpy as np
 
 from spanbench.agents.base import Agent, Compiles
 from spanbench.conf.choices import Scenario
@@ -18,11 +15,9 @@ from spanbench.harness.loadgen import WARM_UP_NS, Hooks, LoadGenTest, run_test
 from spanbench.harness.pool import SamplePool
 from spanbench.harness.system import (
     SystemSpec,
-    build_pipeline,
-    load_agent,
-    open_dataset,
-    sample_loader,
+    load_system,
 )
+from spanbench.harness.timings import write_timings
 from spanbench.harness.tracing import Traced, TraceJob, Tracing
 from spanbench.tracer.recorder import wall_clock_offset_ns
 
@@ -85,20 +80,14 @@ class _TimedHooks(Hooks):
 def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
     system, test = job.system, job.test
     tracing = Tracing(job.trace)
-    link.begin(Phase("loading the model"))
-    start_s = perf_counter()
-    with tracing.loading("load model"):
-        agent = load_agent(system.backend, system.model)
-    load_s = perf_counter() - start_s
-    dataset = open_dataset(system.dataset, system.data)
-    load_sample = sample_loader(dataset, system.model.model.inputs, link)
-    pipeline = build_pipeline(agent, dataset, tracing.preprocessing(load_sample), system.serving)
+    loaded = load_system(system, link, tracing)
+    agent, pipeline = loaded.agent, loaded.pipeline
 
     traced, hooks = None, _TimedHooks(job, link, tracing, agent, pipeline.pool)
     with ExitStack() as instruments:
         if job.trace:
             link.begin(Phase("measuring the trace's overhead"))
-            traced = tracing.set_up(job.trace, agent, pipeline, load_sample(0), link)
+            traced = tracing.set_up(job.trace, agent, pipeline, loaded.load_sample(0), link)
             if job.trace.scored_batches is None:
                 # The machine is warm by now, and more calls would only fill a profiler.
                 test, hooks.warm_up_ns = _fitted(test, traced, system, link), 0
@@ -106,12 +95,11 @@ def timed_pass(job: TimedJob, link: Link) -> TimedOutcome:
             pipeline = instruments.enter_context(tracing.instrumented(agent, pipeline))
         timings = run_test(test, pipeline, link, hooks)
     peak_bytes, compilations = peak_memory_bytes(), hooks.compilations()
-    np.save(job.timings_path, timings)
     link.begin(Phase("saving the timings"))
-    tracing.save()
-    traced = traced and replace(traced, unavailable=tracing.traced().unavailable)
+    write_timings(Path(job.timings_path), timings)
+    traced = traced and tracing.save(traced)
     return TimedOutcome(
-        load_s,
+        loaded.load_s,
         peak_bytes,
         wall_clock_offset_ns(),
         compilations,

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from pathlib import Path
 
 import numpy as np
 
@@ -28,3 +29,12 @@ class Timings:
         if not rows[:, TIMING_COLUMNS.index("worker")].any():
             return rows
         return rows[np.argsort(rows[:, TIMING_COLUMNS.index("start_ns")], kind="stable")]
+
+
+def write_timings(path: Path, table: Array) -> None:
+    path.write_bytes(table.data)
+
+
+def read_timings(path: Path) -> dict[str, Array]:
+    table = np.fromfile(path, dtype=np.int64).reshape(-1, len(TIMING_COLUMNS))
+    return dict(zip(TIMING_COLUMNS, table.T, strict=True))

@@ -163,9 +163,10 @@ class Tracing:
         self._recorder.discard_warm_up()
         self._clock_start_ns = time_ns()
 
-    def save(self) -> None:
-        if self._job is None or self._profilers is None:
-            return
+    def save(self, traced: Traced) -> Traced:
+        """Returns `traced` with the levels that turned out to be missing only now."""
+        assert self._job
+        assert self._profilers is not None
         end_ns = self._recorder.last_batch_end_ns()
         capture = self._profilers.results_between(self._clock_start_ns, end_ns)
         recording = self._recorder.finish(capture)
@@ -175,6 +176,7 @@ class Tracing:
         self._profilers.close()
         if self._meter:
             self._meter.close()
+        return replace(traced, unavailable=self.traced().unavailable)
 
     @contextmanager
     def _users_regions(self, agent: Agent) -> Iterator[None]:

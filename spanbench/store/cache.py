@@ -3,16 +3,12 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from spanbench.errors import InputError
 from spanbench.store.atomic import remove, replacing
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("SPANBENCH_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spanbench"
+from spanbench.store.cache_space import MODEL_MARK, MODELS, cache_folder, trim_models
 
 
 def fingerprint(*parts: object) -> str:
@@ -31,8 +27,11 @@ def file_sha256(path: Path) -> str:
 
 def cached_folder(name: str, key: str, fill: Callable[[Path], None]) -> Path:
     """The folder for `key`, filled first if it is new. Concurrent runs fill it once."""
-    folder = cache_folder() / "models" / f"{name}-{key[:16]}"
+    folder = cache_folder() / MODELS / f"{name}-{key[:16]}"
     if folder.is_dir():
+        # Its time says when it was last used. A read-only cache is never trimmed.
+        with suppress(OSError):
+            os.utime(folder)
         return folder
     from filelock import FileLock
 
@@ -46,9 +45,11 @@ def cached_folder(name: str, key: str, fill: Callable[[Path], None]) -> Path:
                 with replacing(folder) as partial:
                     partial.mkdir()
                     fill(partial)
+                    (partial / MODEL_MARK).touch()
     except OSError as error:
         raise InputError(
             f"cannot write the cache at {cache_folder()}: {error.strerror or error}; "
             "set SPANBENCH_CACHE to a writable folder with free space"
         ) from error
+    trim_models()
     return folder

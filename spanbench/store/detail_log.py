@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from spanbench.conf.choices import Scenario
+from spanbench.conf.text_files import read_text
 
 _PERCENTILES = (50, 90, 95, 97, 99, 99.9)
-_LINE = re.compile(
-    r':::MLLOG \{"key": "(?P<key>[^"]*)", "value": (?P<value>.*), "time_ms": '
-    r'.*"is_error": (?P<is_error>true|false)'
-)
+MAX_LOG_MB = 100
+_START = re.compile(r':::MLLOG \{"key": "([^"]*)", "value": ')
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,12 @@ class DetailLog:
 
 def read_detail_log(path: Path) -> DetailLog:
     values, errors = {}, []
-    with path.open(encoding="utf-8", errors="replace") as file:
-        for line in file:
-            if entry := _LINE.match(line):
-                values[entry["key"]] = value = _parse_value(entry["value"])
-                if entry["is_error"] == "true":
+    for line in read_text(path, limit_mb=MAX_LOG_MB).split("\n"):
+        if start := _START.match(line):
+            text, found, metadata = line[start.end() :].rpartition(', "time_ms": ')
+            if found and '"is_error": ' in metadata:
+                values[start[1]] = value = _parse_value(text)
+                if '"is_error": true' in metadata:
                     errors.append(str(value))
     return DetailLog(values, errors)
 
@@ -56,6 +56,6 @@ def per_output_token_ns(log: DetailLog) -> dict[str, int]:
 def _parse_value(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         # LoadGen leaves quotes in messages unescaped, and prints a bare `inf` or `nan`.
-        return float(text) if text.lstrip("-") in ("inf", "nan") else text.strip('"')
+        return float(text) if text.removeprefix("-") in ("inf", "nan") else text.strip('"')

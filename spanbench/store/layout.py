@@ -2,6 +2,8 @@
 
 RESULT = "result.json"
 LOGS = "logs"
+UNFINISHED = "logs/unfinished"
+"""LoadGen's logs are here until their pass has ended well."""
 PERFORMANCE = "performance"
 BATCHES = "performance/batches.parquet"
 MEMORY = "performance/memory.parquet"

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ MAX_JSON_BYTES = 2_000_000_000
 MAX_VALUE_BYTES = 8_000_000
 """For one event, or one entry of the header."""
 MAX_DEPTH = 64
+MAX_PACKING = 200
+"""How many times larger a .gz may unpack. Real traces are near 15."""
 _CHUNK_BYTES = 65_536
 _EVENTS = "traceEvents"
 _FIX = "save one with torch.profiler's export_chrome_trace"
@@ -32,6 +35,8 @@ class KinetoFile:
         try:
             with self.path.open("rb") as file:
                 is_packed = file.peek(2)[:2] == b"\x1f\x8b"
+                if file.seekable():
+                    self._refuse_early(file, is_packed)
                 yield from self._parse(gzip.GzipFile(fileobj=file) if is_packed else file)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise InputError(
@@ -54,6 +59,18 @@ class KinetoFile:
 
     def foreign(self, why: str) -> InputError:
         return InputError(f"{self.path} is not a PyTorch profiler trace: {why}; {_FIX}")
+
+    def _refuse_early(self, file: io.BufferedReader, is_packed: bool) -> None:
+        """Unpacking is a hundred times quicker than parsing up to the limit would be."""
+        json_bytes = file_bytes = os.fstat(file.fileno()).st_size
+        if is_packed:
+            json_bytes, unpacked = 0, gzip.GzipFile(fileobj=file)
+            while json_bytes <= MAX_JSON_BYTES and (chunk := unpacked.read(_CHUNK_BYTES)):
+                json_bytes += len(chunk)
+                if json_bytes > max(MAX_VALUE_BYTES, MAX_PACKING * file_bytes):
+                    raise self.foreign(f"it unpacks to over {MAX_PACKING} times its size")
+            file.seek(0)
+        _require_small_enough(self.path, json_bytes)
 
     def _parse(self, file: io.BufferedIOBase) -> Iterator[Any]:
         reader = _BoundedReader(file, self.path)
@@ -98,7 +115,7 @@ class KinetoFile:
 
 
 class _BoundedReader:
-    """Stops a gzip bomb: one long run of anything holds no finished event."""
+    """One long run of anything holds no finished event, and a pipe has no size to look at."""
 
     def __init__(self, file: io.BufferedIOBase, path: Path) -> None:
         self._file, self._path = file, path
@@ -113,16 +130,20 @@ class _BoundedReader:
             data = data.removeprefix(b"\xef\xbb\xbf")
         self._total_bytes += len(data)
         self.value_bytes += len(data)
-        if self._total_bytes > MAX_JSON_BYTES:
-            raise InputError(
-                f"{self._path} holds over {MAX_JSON_BYTES / 1e9:g} GB of JSON, which is the limit; "
-                "record fewer steps"
-            )
+        _require_small_enough(self._path, self._total_bytes)
         if self.value_bytes > MAX_VALUE_BYTES:
             raise InputError(
                 f"{self._path} has an entry of over {MAX_VALUE_BYTES / 1e6:g} MB, the limit"
             )
         return data
+
+
+def _require_small_enough(path: Path, json_bytes: int) -> None:
+    if json_bytes > MAX_JSON_BYTES:
+        raise InputError(
+            f"{path} holds over {MAX_JSON_BYTES / 1e9:g} GB of JSON, which is the limit; "
+            "record fewer steps"
+        )
 
 
 def nanoseconds(microseconds: Any) -> int:

@@ -221,7 +221,7 @@ class _Audit:
         config.write_text("".join(f"*.*.{key} = {value}\n" for key, value in lines))
         test = replace(self._test, log_dir=str(folder), audit_config=str(config))
         expected_s = None if "min_duration" in changes else self._performance.duration_s
-        phase, timings = Phase(name, expected_s=expected_s), self._scratch / "timings.npy"
+        phase, timings = Phase(name, expected_s=expected_s), self._scratch / "timings"
         self._supervisor.run(name, timed_pass, TimedJob(self._system, test, phase, str(timings)))
         return read_detail_log(folder / layout.DETAIL_LOG)
 

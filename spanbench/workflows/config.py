@@ -19,7 +19,7 @@ def describe_config(
     settings, manifest = plan.settings, plan.manifest
     found: dict[str, tuple[Any, str]] = {
         "model_name": (manifest.name, "manifest"),
-        "conf_name": (plan.conf_name, "manifest"),
+        "conf_name": (manifest.name_in_rules, "manifest"),
         "source": ({key: part for key, part in asdict(plan.source).items() if part}, "manifest"),
         "working_directory": (Path.cwd(), "default"),
         "python": (plan.python, "default"),

@@ -51,7 +51,7 @@ def translate(flags: Namespace) -> Translation:
     result.add("--python", flags.python)
     result.add("--device", device := _device(flags))
     _add_data(result, flags, manifest)
-    _add_load(result, flags, scenario, manifest.conf_name or manifest.name)
+    _add_load(result, flags, scenario, manifest.name_in_rules)
     _add_trace(result, flags, on_cpu=device == "cpu")
     for key, value in options.items():
         result.add("--option", f"{key}={value}")

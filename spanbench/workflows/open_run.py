@@ -1,9 +1,11 @@
 """A run folder that is being filled, with its `result.json` kept true at every step."""
 
+import errno
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -14,8 +16,8 @@ from spanbench.errors import RunError, SpanbenchError, one_line
 from spanbench.harness.preparation import Prepared, prepare
 from spanbench.harness.supervisor import Listener, Supervisor
 from spanbench.store import layout
-from spanbench.store.atomic import remove
-from spanbench.store.result import Result, Setting, Status
+from spanbench.store.atomic import remove, replacing
+from spanbench.store.result import Performance, Result, Setting, Status
 from spanbench.store.run_folder import Run, create_folder, load, write_result
 from spanbench.workflows.config import describe_config
 from spanbench.workflows.environment import describe_environment
@@ -23,6 +25,8 @@ from spanbench.workflows.passes import Passes
 from spanbench.workflows.plan import Plan
 
 _UNFINISHED = "the run has not finished: it is still going, or its process was killed"
+_RESERVE_BYTES = 128_000
+"""Held until the run ends, so that there is room to say how it ended even on a full disk."""
 _PERFORMANCE_LOG = f"{layout.LOGS}/performance.log"
 
 
@@ -98,13 +102,10 @@ class OpenRun:
             self.end("interrupted", f"interrupted during: {self._phase}")
             raise RunInterrupted(self.folder) from None
         except SpanbenchError as error:
-            error.folder = self.folder
-            self.end("failed", str(error))
+            self._fail(error)
             raise
         except OSError as error:
-            failure = RunError(f"{self._phase} failed: {one_line(error)}")
-            failure.folder = self.folder
-            self.end("failed", str(failure))
+            self._fail(failure := RunError(f"{self._phase} failed: {one_line(error)}"))
             raise failure from error
         except Exception as error:
             self.end("failed", f"a fault in spanbench: {one_line(error)}")
@@ -113,6 +114,7 @@ class OpenRun:
     def prepare(self, calibrates: bool = True) -> Prepared:
         plan, folder = self.plan, self.folder
         self._scratch = scratch = Path(tempfile.mkdtemp(prefix=".scratch-", dir=folder.absolute()))
+        (scratch / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
         self.supervisor = plan.supervisor(folder / layout.LOGS, scratch, self)
         job = replace(plan.prepare_job(folder, scratch), calibrates=calibrates)
         prepared = self.supervisor.run("prepare", prepare, job)
@@ -132,10 +134,13 @@ class OpenRun:
         self._save()
 
     def performance(self) -> None:
-        scored = self.passes.performance()
-        self.result.performance, self.result.trace = scored.performance, scored.trace
-        self.result.config = self._config()
-        self._save()
+        def keep(performance: Performance) -> None:
+            self.result.performance, self.result.config = performance, self._config()
+            self._save()
+
+        if trace := self.passes.performance(keep).trace:
+            self.result.trace = trace
+            self._save()
 
     def performance_into(
         self, group: str, number: int, more_config: Mapping[str, Setting] | None = None
@@ -163,9 +168,11 @@ class OpenRun:
 
     def adopt(self, part: Run) -> None:
         """Make one of those passes this run's own."""
-        shutil.copytree(part.folder / layout.PERFORMANCE, self.folder / layout.PERFORMANCE)
+        with replacing(self.folder / layout.PERFORMANCE) as partial:
+            shutil.copytree(part.folder / layout.PERFORMANCE, partial)
         if part.trace:
-            shutil.copy(part.folder / layout.TRACE, self.folder / layout.TRACE)
+            with replacing(self.folder / layout.TRACE) as partial:
+                shutil.copy(part.folder / layout.TRACE, partial)
         result = self.result
         result.performance, result.trace = part.performance, part.trace
         result.config = part.config | self._more_config | {"out": result.config["out"]}
@@ -199,8 +206,24 @@ class OpenRun:
         try:
             self._save()
         except OSError as failure:
-            cause = f"{error}; then " if error else ""
-            raise RunError(f"{cause}cannot write to {self.folder}: {failure.strerror}") from None
+            problem = f"cannot write to {self.folder}: {failure.strerror}"
+            if error and str(failure.strerror) not in error:
+                problem = f"{error}; then {problem}"
+            raise RunError(f"{problem}; its {layout.RESULT}, if any, is as last saved") from None
+
+    def _fail(self, error: SpanbenchError) -> None:
+        if isinstance(error, RunError) and self._disk_is_full(str(error)):
+            cause = str(error).partition("; details are in ")[0]
+            error.args = (f"{cause}; free space for {self.folder}, or choose another --out",)
+        error.folder = self.folder
+        self.end("failed", str(error))
+
+    def _disk_is_full(self, cause: str) -> bool:
+        """A half-written file has been removed by now, so there may be room again."""
+        with suppress(OSError):
+            if shutil.disk_usage(self.folder).free < _RESERVE_BYTES:
+                return True
+        return os.strerror(errno.ENOSPC) in cause
 
     def _config(self) -> dict[str, Setting]:
         passes = self.passes

@@ -1,5 +1,6 @@
 """The passes of one run, each in its own child, and what each leaves in the run folder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from spanbench.harness.preparation import Prepared
 from spanbench.harness.sizing import Sized, size_accuracy, size_performance, size_traced
 from spanbench.harness.supervisor import Supervisor
 from spanbench.harness.timed_pass import TimedJob, TimedOutcome, timed_pass
-from spanbench.harness.timings import TIMING_COLUMNS
+from spanbench.harness.timings import read_timings
 from spanbench.harness.tracing import TraceJob
 from spanbench.harness.verdict import finished_too_soon
 from spanbench.store import layout
@@ -94,8 +95,9 @@ class Passes:
             estimates["trace"] = set_up_s + overhead_s + self._size_traced().expected_s
         return estimates
 
-    def performance(self) -> Scored:
-        logs = self._folder / layout.PERFORMANCE
+    def performance(self, keep: Callable[[Performance], None] = lambda _: None) -> Scored:
+        """`keep` gets the score as soon as it is known, as what follows can still fail."""
+        logs = self._folder / layout.UNFINISHED
         trace = self._trace_job(self._expected_batches()) if self._settings.trace_scored else None
         for resizes_left in range(MAX_RESIZES, -1, -1):
             outcome, batches = self._timed(
@@ -115,6 +117,8 @@ class Passes:
                 break
             self._resize_after(performance)
         performance.planned_memory_bytes = self.prepared.planned_memory_bytes
+        logs.rename(self._folder / layout.PERFORMANCE)
+        keep(performance)
         write_table(self._folder / layout.BATCHES, pa.table(batches))
         store_readings(self._folder, self._supervisor)
         self._typical_batch_size = int(np.median(batches["size"]))
@@ -122,12 +126,13 @@ class Passes:
 
     def accuracy(self) -> Accuracy:
         prepared = self.prepared
-        test = self._test(self._accuracy, self._folder / layout.ACCURACY)
+        test = self._test(self._accuracy, logs := self._folder / layout.UNFINISHED)
         job = AccuracyJob(
             prepared.system, replace(test, accuracy=True, sample_count=self._accuracy_count)
         )
         score = self._supervisor.run("accuracy", accuracy_pass, job)
-        write_accuracy_text(self._folder / layout.ACCURACY_TEXT, score)
+        write_accuracy_text(logs / Path(layout.ACCURACY_TEXT).name, score)
+        logs.rename(self._folder / layout.ACCURACY)
         subset, plan = self._accuracy_count < prepared.dataset_size, self._plan
         return judge(score, subset, plan.manifest, plan.dataset, self._supervisor.listener.note)
 
@@ -140,7 +145,9 @@ class Passes:
 
     def _departures(self) -> list[str]:
         plan = self._plan
-        return departures(self._settings, plan.conf_name, plan.dataset, self.main.loadgen)
+        return departures(
+            self._settings, plan.manifest.name_in_rules, plan.dataset, self.main.loadgen
+        )
 
     def _fit_sample_counts(self) -> None:
         """LoadGen caps these itself, but would log them uncapped."""
@@ -190,7 +197,7 @@ class Passes:
     def _timed(
         self, name: str, label: str, sized: Sized, logs: Path, trace: TraceJob | None
     ) -> tuple[TimedOutcome, dict[str, Array]]:
-        timings_path = self._supervisor.scratch / "timings.npy"
+        timings_path = self._supervisor.scratch / "timings"
         phase = Phase(label, expected_s=sized.expected_s)
         job = TimedJob(
             self.prepared.system, self._test(sized, logs), phase, str(timings_path), trace
@@ -203,10 +210,9 @@ class Passes:
             system = replace(self.prepared.system, serving=self._serving)
             self.prepared = replace(self.prepared, system=system)
             return self._timed(name, label, sized, logs, trace)
-        columns = zip(TIMING_COLUMNS, np.load(timings_path).T, strict=True)
         return outcome, {
             column: values + (outcome.wall_clock_offset_ns if column.endswith("_ns") else 0)
-            for column, values in columns
+            for column, values in read_timings(timings_path).items()
         }
 
     def _expected_batches(self) -> int:

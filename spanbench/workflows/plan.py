@@ -25,6 +25,7 @@ from spanbench.models.fetch import require_reader, require_trust, require_weight
 from spanbench.models.options import with_options
 from spanbench.models.reference import resolve_reference, source_format
 from spanbench.store import layout
+from spanbench.store.cache_space import limit_bytes
 from spanbench.workflows.environment import usable_cores
 
 SERVER_BATCH_SIZE = 8
@@ -43,10 +44,6 @@ class Plan:
     threads: int
     notes: list[str]
     python: str | None
-
-    @property
-    def conf_name(self) -> str:
-        return self.manifest.conf_name or self.manifest.name
 
     def supervisor(self, logs: Path, scratch: Path, listener: Listener) -> Supervisor:
         timeouts_s = self.settings.timeout, self.settings.load_timeout
@@ -99,6 +96,8 @@ class Plan:
 
 
 def plan_run(settings: RunSettings) -> Plan:
+    # A wrong limit is refused now, and not by the first child that stores something.
+    limit_bytes()
     manifest = _describe_model(settings)
     backend, source = choose_backend(manifest, settings.backend)
     require_weights(source)
@@ -113,8 +112,8 @@ def plan_run(settings: RunSettings) -> Plan:
         require_reader(model_format, path)
     require_trust(model_format, path, settings.trust_code)
     user_conf = read_user_conf(settings.user_conf) if settings.user_conf else None
-    generates, conf_name = manifest.generation is not None, manifest.conf_name or manifest.name
-    loadgen, notes = resolve_rules(settings, conf_name, user_conf, generates)
+    generates = manifest.generation is not None
+    loadgen, notes = resolve_rules(settings, manifest.name_in_rules, user_conf, generates)
     dataset = _choose_dataset(settings, manifest, notes)
     serving = replace(_choose_serving(settings, loadgen, notes), generates=generates)
     cores = usable_cores()

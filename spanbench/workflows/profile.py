@@ -115,8 +115,8 @@ def _traced(agent: LiveAgent, level: TraceLevel, folder: Path, result: Result) -
         if not calls:
             raise InputError(f"the block did not call the model; {agent.how_to_call}")
         with agent.sparing_the_model():
-            tracing.save()
-        trace = store_trace(folder, job, tracing.traced(), Scenario.SINGLE_STREAM)
+            traced = tracing.save(tracing.traced())
+        trace = store_trace(folder, job, traced, Scenario.SINGLE_STREAM)
     # These calls are in no batch, and are not meant to be.
     result.trace = trace.model_copy(update={"orphans": 0})
     result.config["calls"] = Setting(value=calls, source="model")

@@ -8,11 +8,9 @@ from spanbench.report.run_parts import describe_round
 from spanbench.store import layout
 from spanbench.store.result import Setting
 from spanbench.store.run_folder import Run, load
-from spanbench.workflows.open_run import Narrator, OpenRun, RunInterrupted, RunListener
+from spanbench.workflows.open_run import Narrator, OpenRun, RunListener
 from spanbench.workflows.peak import find_peak
 from spanbench.workflows.plan import plan_run
-
-__all__ = ["RunInterrupted", "RunListener", "adopt_median", "run_as_asked", "run_model"]
 
 
 def run_as_asked(

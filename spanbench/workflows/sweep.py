@@ -16,8 +16,8 @@ from spanbench.models.reference import resolve_reference
 from spanbench.models.signature import with_lengths
 from spanbench.store.atomic import remove
 from spanbench.store.sweep import CellRecord, SweepState, cell_folder, claimed, write_state
+from spanbench.workflows.open_run import RunListener
 from spanbench.workflows.plan import plan_run
-from spanbench.workflows.run import RunListener
 from spanbench.workflows.sweep_cell import run_cell
 from spanbench.workflows.sweep_estimate import expected_s, remaining_s
 from spanbench.workflows.sweep_resume import (

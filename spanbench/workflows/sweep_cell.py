@@ -10,7 +10,8 @@ from spanbench.conf.settings import RunSettings
 from spanbench.errors import InputError, SpanbenchError
 from spanbench.store.run_folder import Run, load
 from spanbench.store.sweep import CellRecord, CellStatus, cell_folder
-from spanbench.workflows.run import RunListener, run_model
+from spanbench.workflows.open_run import RunListener
+from spanbench.workflows.run import run_model
 
 # In the words of Python, PyTorch, ONNX Runtime, TensorFlow, XLA, C++ and the kernel's OOM killer.
 _OUT_OF_MEMORY = re.compile(

@@ -1,24 +1,16 @@
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support import COMMAND, factory, result_in
+from tests.support import COMMAND, factory, result_in, wait_until
 
 pytestmark = pytest.mark.slow
 
 DIGITS = ("--dataset", "digits", "--out", "out")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_gone(pid):
@@ -75,8 +67,8 @@ def test_a_failed_query_is_never_scored_and_the_finished_pass_is_kept(cli, calls
     assert (done.status, result["status"], result["accuracy"]) == (1, "failed", None)
     assert result["performance"]["valid"]
     assert "VALID" in done.out
-    assert not Path("out/accuracy/accuracy.txt").exists()
-    assert '"data" : ""' not in Path("out/accuracy/mlperf_log_accuracy.json").read_text()
+    assert not Path("out/accuracy").exists()
+    assert '"data" : ""' not in Path("out/logs/unfinished/mlperf_log_accuracy.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,41 @@
+"""Standard output and error that outlive their reader, as after `| head`."""
+
+import io
+import sys
+from typing import TYPE_CHECKING, TextIO
+
+from spanbench.errors import RunError
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+class _Stream(io.FileIO):
+    _has_failed = False
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        if not self._has_failed:
+            try:
+                return super().write(data)
+            except OSError as error:
+                self._has_failed = True
+                # A run is worth more than its progress messages, or output that nobody reads.
+                if self.fileno() == 1 and not isinstance(error, BrokenPipeError):
+                    raise RunError(f"cannot write the output: {error.strerror}") from None
+        return memoryview(data).nbytes
+
+
+def protect_streams() -> None:
+    sys.stdout, sys.stderr = _protected(sys.stdout, 1), _protected(sys.stderr, 2)
+
+
+def _protected(stream: TextIO | None, descriptor: int) -> TextIO:
+    if stream is None:
+        # The shell closed it.
+        return io.StringIO()
+    return io.TextIOWrapper(
+        io.BufferedWriter(_Stream(descriptor, "w", closefd=False)),
+        stream.encoding,
+        errors="backslashreplace",
+        line_buffering=descriptor == 2 or stream.isatty(),
+    )
