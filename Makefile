@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MXNET_PYTHON ?= python3.11
 VENV ?= .venv
+CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest
@@ -9,7 +10,7 @@ IN_PARALLEL := --numprocesses 2 --dist worksteal
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo install lint format test test-fast test-full test-gpu bench jaeger mxnet constraints
+.PHONY: demo install lint format test test-fast test-full test-gpu fuzz bench jaeger mxnet pythons constraints
 
 demo: $(VENV)/.demo
 	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3 --trace-level library
@@ -24,6 +25,8 @@ jaeger:
 	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh
 
 mxnet: $(VENV)/mxnet/.done
+
+pythons: $(VENV)/python3.12/bin/python $(VENV)/python3.13/bin/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -42,7 +45,7 @@ test: install lint
 test-fast: $(VENV)/.dev
 	$(PYTEST) $(IN_PARALLEL) -m "not slow and not alone and not full and not gpu"
 
-test-full: install mxnet lint
+test-full: install mxnet pythons lint
 	$(PYTEST) $(IN_PARALLEL) -m "not alone and not gpu"
 	$(PYTEST) -m "alone"
 
@@ -50,6 +53,10 @@ test-full: install mxnet lint
 # The watchdog is a thread, because a signal never reaches a process that is stuck in CUPTI.
 test-gpu:
 	$(PYTHON) -m pytest -m gpu -rs --timeout 300 --timeout-method thread tests/gpu
+
+FUZZ_EXAMPLES ?= 10000
+fuzz: $(VENV)/.dev
+	SPANBENCH_FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) $(IN_PARALLEL) --timeout 0 tests/fuzz
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCH)
@@ -74,3 +81,6 @@ $(VENV)/mxnet/.done: tools/mxnet-requirements.txt | $(BIN)/python
 	$(MXNET_PYTHON) -m venv $(VENV)/mxnet
 	$(VENV)/mxnet/bin/python -m pip install --quiet --requirement $<
 	@touch $@
+
+$(VENV)/python%/bin/python: | $(BIN)/python
+	$(CONDA) create --quiet --yes --prefix $(abspath $(VENV))/python$* --override-channels --channel conda-forge python=$*

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from spanbench.tracer.regions import block
     from spanbench.workflows.api import run
     from spanbench.workflows.compare import compare
-    from spanbench.workflows.profile import profile
+    from spanbench.workflows.profile import Profile, profile
 
 __all__ = [
     "Comparison",
     "InputError",
+    "Profile",
     "Run",
     "RunError",
     "SpanbenchError",
@@ -32,6 +33,7 @@ __all__ = [
 # Imported on use: the timed child imports this package, and must stay light.
 _HOMES = {
     "Comparison": "spanbench.store.comparison",
+    "Profile": "spanbench.workflows.profile",
     "Run": "spanbench.store.run_folder",
     "block": "spanbench.tracer.regions",
     "compare": "spanbench.workflows.compare",

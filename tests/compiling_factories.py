@@ -43,6 +43,15 @@ def keras_model():
     return keras.Sequential([keras.Input((5,)), keras.layers.Dense(3)])
 
 
+def keras_with_inner_scopes():
+    import keras
+
+    x, shared = keras.Input((5,)), keras.layers.Dense(5, name="shared")
+    return keras.Model(
+        x, shared(keras.layers.LayerNormalization(name="norm")(shared(x))), name="net"
+    )
+
+
 def tf_function():
     import tensorflow as tf
 

@@ -49,6 +49,7 @@ JAX = Backend(
     formats=("definition", "factory", "jax-export"),
     requires=("jax", "jaxlib"),
     extra="jax",
+    options=("outputs",),
 )
 NUMPY = Backend(_on_use("spanbench.agents.numpy:NumpyAgent"), formats=("definition", "factory"))
 EXECUTORCH = Backend(

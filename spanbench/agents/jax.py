@@ -15,10 +15,11 @@ from spanbench.agents.base import ModelRequest
 from spanbench.agents.devices import choose_device, device_name, require_cuda_for_tf32
 from spanbench.agents.jax_operators import XlaProfiler
 from spanbench.conf.choices import Dtype, storage_dtype
+from spanbench.conf.options import listed
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
-from spanbench.models.calling import bind_inputs, find_tensors
+from spanbench.models.calling import bind_inputs, find_tensors, notes_on_outputs, output_names
 from spanbench.models.factory import call_factory
 from spanbench.models.primitives.jax import build_function
 from spanbench.models.readers.jax import load_exported, positional_call
@@ -61,10 +62,12 @@ class JaxAgent:
         else:
             apply, parameters = _function(model, dtype)
         self._parameters = jax.device_put(parameters, self._device)
-        self._function = _flat_outputs(apply, dtype)
+        names: list[str] = []
+        self._function = _flat_outputs(apply, dtype, listed(request.options, "outputs"), names)
         self._jitted = jax.jit(self._function)
         hooks.graph_scope = jax.named_scope
         found = self._computed_dtype(model) or dtype or model.input_dtype
+        self.notes = notes_on_outputs(names)
         is_tf32 = (request.dtype, found) == (Dtype.TF32, Dtype.FLOAT32) and not exported
         self.dtype = Dtype.TF32.value if is_tf32 else found
 
@@ -146,7 +149,11 @@ def _no_parameters(call: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *inputs: call(*inputs)
 
 
-def _flat_outputs(apply: Callable[..., Any], dtype: str | None) -> Callable[..., list[Any]]:
+def _flat_outputs(
+    apply: Callable[..., Any], dtype: str | None, asked: list[str], names: list[str]
+) -> Callable[..., list[Any]]:
+    """Tracing it fills `names`."""
+
     def predict(parameters: Any, *inputs: Any) -> list[Any]:
         cast = [
             x.astype(dtype) if dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
@@ -154,7 +161,10 @@ def _flat_outputs(apply: Callable[..., Any], dtype: str | None) -> Callable[...,
         ]
         result = apply(parameters, *cast)
         # A dictionary's own order is the one that its author meant; JAX would sort its keys.
-        outputs = find_tensors(result, jax.Array) or jax.tree.leaves(result)
+        names[:] = output_names(result, asked)
+        outputs = find_tensors(
+            [result[name] for name in names] or result, jax.Array
+        ) or jax.tree.leaves(result)
         # NumPy has no bfloat16.
         return [out.astype(jnp.float32) if out.dtype == jnp.bfloat16 else out for out in outputs]
 

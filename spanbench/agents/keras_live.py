@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import keras
 
 from spanbench.agents.base import LevelUnavailableError
-from spanbench.agents.live import outermost_only, shadowed
+from spanbench.agents.layers import layer_site, shadowed
+from spanbench.agents.live import outermost_only
 from spanbench.errors import InputError
 from spanbench.tracer.recorder import Recorder
-from spanbench.tracer.recording import Site
 
 _USE_THE_COMMAND = "run: spanbench profile FILE.py:FUNCTION"
 
@@ -50,8 +50,7 @@ class LiveKeras:
     def trace_layers(self, recorder: Recorder) -> Iterator[None]:
         with ExitStack() as wrappers:
             for layer, path in _paths(self._model, "", {}).items():
-                kind = type(layer).__name__
-                site = Site(path or kind, "layer", "framework", path, (("layer.type", kind),))
+                site = layer_site(path, layer)
                 wrappers.enter_context(self._when_eager(layer, recorder.wrap(layer.call, site)))
             yield
 

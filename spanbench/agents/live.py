@@ -1,8 +1,8 @@
 """A model in the user's own process, which the user calls and spanbench only watches."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from spanbench.agents.base import Agent
@@ -37,19 +37,6 @@ def live_agent(model: object) -> LiveAgent:
         f"profile watches a torch.nn.Module or a Keras model, not a {type(model).__name__}; "
         "for any other model, run: spanbench profile MODEL"
     )
-
-
-@contextmanager
-def shadowed(owner: object, name: str, stand_in: object) -> Iterator[None]:
-    """An attribute replaced on this object alone, behind its framework's `__setattr__`."""
-    own = vars(owner)
-    before = [own[name]] if name in own else []
-    own[name] = stand_in
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update((name, value) for value in before)
 
 
 def outermost_only(

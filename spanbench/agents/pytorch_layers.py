@@ -7,7 +7,7 @@ several times that, and switch off PyTorch's fused transformer layers.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import perf_counter_ns
 from typing import Any
 
@@ -15,8 +15,8 @@ import torch
 from torch.nn.modules import module as module_globals
 
 from spanbench.agents.base import LevelUnavailableError, private_api
+from spanbench.agents.layers import layer_site, shadowed
 from spanbench.tracer.recorder import Recorder
-from spanbench.tracer.recording import Site
 
 
 @contextmanager
@@ -29,20 +29,14 @@ def traced_layers(model: object, recorder: Recorder) -> Iterator[None]:
         )
     with private_api(f"PyTorch {torch.__version__}"):
         calls = {module: _recording_call(path, module, recorder) for path, module in _layers(model)}
-    for module, call in calls.items():
-        vars(module)["_call_impl"] = call
-    try:
+    with ExitStack() as stand_ins:
+        for module, call in calls.items():
+            stand_ins.enter_context(shadowed(module, "_call_impl", call))
         yield
-    finally:
-        for module in calls:
-            del vars(module)["_call_impl"]
 
 
 def _recording_call(path: str, module: torch.nn.Module, recorder: Recorder) -> Callable[..., Any]:
-    kind = type(module).__name__
-    number = recorder.number(
-        Site(path or kind, "layer", "framework", path, (("layer.type", kind),))
-    )
+    number = recorder.number(layer_site(path, module))
     local, now = recorder.local, perf_counter_ns
     call_with_hooks: Callable[..., Any] = module._call_impl
     # These tables are changed in place, so a hook that is added later is still seen.

@@ -10,7 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spanbench.agents.base import LevelUnavailableError
-from spanbench.agents.live import outermost_only, shadowed
+from spanbench.agents.layers import shadowed
+from spanbench.agents.live import outermost_only
 from spanbench.agents.pytorch_layers import traced_layers
 from spanbench.agents.pytorch_operators import KinetoProfiler, recording_record_functions
 from spanbench.models.calling import find_tensors

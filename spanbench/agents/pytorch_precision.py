@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from spanbench.models.readers.pytorch import dtype_name
 
 _PRODUCTS = ("linear", "mm", "matmul", "conv", "lstm", "gru")
+_LOOK_ALIKES = ("upsample", "bilinear", "gamma", "cumm", "convert")
 
 
 def product_dtype(call: Callable[[], object]) -> str | None:
@@ -40,6 +41,6 @@ class _Products(TorchDispatchMode):
         if isinstance(result, torch.Tensor) and any(part in name for part in _PRODUCTS):
             if library == "quantized":
                 self.elements["float16" if "fp16" in name else "int8"] += result.numel()
-            elif result.is_floating_point() and "bilinear" not in name:
+            elif result.is_floating_point() and not any(part in name for part in _LOOK_ALIKES):
                 self.elements[dtype_name(result.dtype)] += result.numel()
         return result

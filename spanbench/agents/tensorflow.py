@@ -19,6 +19,7 @@ from spanbench.conf.options import listed, switch
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact
+from spanbench.models.calling import notes_on_outputs
 from spanbench.models.tensorflow_graph import FrozenGraph, frozen_graph, input_specs
 from spanbench.models.tensorflow_import import tf
 from spanbench.tracer.regions import hooks
@@ -45,11 +46,7 @@ class TensorFlowAgent:
             model, storage_dtype(request.dtype), listed(request.options, "outputs")
         )
         self._layers = graph.layers
-        self.notes = []
-        if len(names := graph.output_names) > 1:
-            self.notes.append(
-                f"the answer is the first of {', '.join(names)}; --option outputs chooses"
-            )
+        self.notes = notes_on_outputs(graph.output_names)
         stored = graph.computed_dtype() or model.input_dtype
         self.dtype = request.dtype if stored == storage_dtype(request.dtype) else stored
         with tf.Graph().as_default(), tf.device("/CPU:0" if kind == "cpu" else f"/GPU:{number}"):

@@ -1,7 +1,7 @@
 """A TensorFlow model's forward pass in training mode, with its gradients added to the graph."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from spanbench.agents.gradients import (
     no_gradient,
     no_trainable_tensors,
 )
+from spanbench.agents.layers import shadowed
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact
@@ -153,10 +154,7 @@ def _noting_layers(model: Any, calls: LayerCalls) -> Iterator[None]:
         return noted
 
     layers = list(model._flatten_layers()) if "keras" in packages_of(model) else []
-    for layer in layers:
-        vars(layer)["call"] = noting(layer)
-    try:
-        yield
-    finally:
+    with ExitStack() as stand_ins:
         for layer in layers:
-            del vars(layer)["call"]
+            stand_ins.enter_context(shadowed(layer, "call", noting(layer)))
+        yield

@@ -5,17 +5,19 @@ from statistics import geometric_mean
 
 import numpy as np
 
+from spanbench.analysis.grouping import MODEL
 from spanbench.analysis.intervals import Ints
 from spanbench.analysis.repeats import round_time_ns, timed_rounds
+from spanbench.analysis.scored import batch_columns
 from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
 from spanbench.analysis.views import View, view
+from spanbench.errors import InputError
 from spanbench.store.comparison import Block
 from spanbench.store.run_folder import Run
 
 OUTSIDE = "(outside the layers)"
 REST = "(the other blocks)"
 MAX_BLOCKS = 10
-_MODEL_ITSELF = "(model)"
 _ITSELF = " (itself)"
 _WORTH_OPENING = 0.25
 """A block with this share of all the difference is shown as its parts."""
@@ -44,11 +46,14 @@ def time_by_layer(run: Run) -> Times | None:
         self_ns = {row["name"]: row["self_ns"] for row in table.rows}
         in_order_run = (tree.layer[row] or "" for row in _first_of_each(tree.layer.codes))
         paths = dict.fromkeys([*in_order_run, *self_ns])
-        times = {path: self_ns[path] for path in paths if path in self_ns.keys() - {_MODEL_ITSELF}}
+        times = {path: self_ns[path] for path in paths if path in self_ns.keys() - {MODEL}}
         if not times:
             continue
         times[OUTSIDE] = max(0, traced_ns - sum(times.values()))
-        sample_ns = _untraced_sample_ns(run) or traced_ns / (table.figure("samples") or 1)
+        if not (sample_ns := _untraced_sample_ns(run)):
+            if not (samples := table.figure("samples")):
+                raise InputError("its trace does not say how many samples it holds")
+            sample_ns = traced_ns / samples
         return {path: time_ns / traced_ns * sample_ns for path, time_ns in times.items()}
     return None
 
@@ -60,9 +65,7 @@ def _first_of_each(codes: Ints) -> list[int]:
 def _untraced_sample_ns(run: Run) -> float | None:
     rounds_ns = []
     for each in filter(round_time_ns, timed_rounds(run)):
-        start_ns, end_ns, size = (
-            column.to_numpy() for column in each.batches().select(["start_ns", "end_ns", "size"])
-        )
+        start_ns, end_ns, size = batch_columns(each, "start_ns", "end_ns", "size")
         rounds_ns.append(float(np.median((end_ns - start_ns) / size)))
     return geometric_mean(rounds_ns) if rounds_ns else None
 

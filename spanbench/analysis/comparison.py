@@ -14,7 +14,7 @@ from spanbench.analysis.repeats import invalid_rounds, metric_name, round_time_n
 from spanbench.conf.choices import Scenario
 from spanbench.errors import InputError
 from spanbench.store.comparison import Block, Comparison, Contender, Difference, Pair
-from spanbench.store.result import Performance, Status, setting
+from spanbench.store.result import Performance, Status, has_latencies, setting
 from spanbench.store.run_folder import Run
 
 _WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "invalid", "ok")
@@ -109,8 +109,6 @@ def _contender(side: _Side, baseline: _Side, folder: Path | None) -> Contender:
         return median(measured) if measured else None
 
     inside = folder is not None and run.folder.is_relative_to(folder)
-    # In Offline a sample's latency is only its place in the one query.
-    has_latency = setting(run, "scenario") != Scenario.OFFLINE
     return Contender(
         name=side.name,
         folder=str(run.folder.relative_to(folder) if folder and inside else run.folder),
@@ -118,7 +116,7 @@ def _contender(side: _Side, baseline: _Side, folder: Path | None) -> Contender:
         error=run.error,
         rounds_ns=side.times_ns,
         time_ns=geometric_mean(side.valid_ns) if valid else None,
-        p99_ns=typical(lambda each: each.latency_ns["p99"]) if has_latency else None,
+        p99_ns=typical(lambda each: each.latency_ns["p99"]) if has_latencies(run) else None,
         samples_per_second=typical(lambda each: each.samples_per_second),
         tokens_per_second=typical(lambda each: each.tokens.per_second if each.tokens else None),
         load_s=typical(lambda each: each.load_s),
@@ -165,7 +163,7 @@ def _unlike_loads(*runs: Run) -> bool:
     if setting(runs[0], "scenario") != Scenario.SERVER:
         return False
     rates = [run.config["qps"] for run in runs]
-    by_user = all(rate.source in ("flag", "user.conf") for rate in rates)
+    by_user = all(rate.by_user for rate in rates)
     return not by_user and len({rate.value for rate in rates}) > 1
 
 
@@ -186,7 +184,12 @@ def _blocks(baseline: _Side, sides: Sequence[_Side]) -> tuple[list[Block], list[
     times, warnings = {}, []
     for side in sorted(traced, key=lambda side: side is not baseline):
         trace = side.run.trace
-        if not (trace and (by_layer := time_by_layer(side.run))):
+        try:
+            by_layer = time_by_layer(side.run)
+        except InputError as problem:
+            warnings.append(f"{side.name}'s blocks are left out: {problem}")
+            continue
+        if not (trace and by_layer):
             why = trace and trace.unavailable.get("framework")
             warnings.append(f"{side.name} has no layers: {why or 'use --trace-level framework'}")
             continue

@@ -5,6 +5,7 @@ from typing import Any
 
 from spanbench.conf.choices import Scenario
 from spanbench.store.comparison import Difference
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 
 _MAIN_SETTINGS = (
@@ -54,7 +55,7 @@ def differences(runs: Sequence[Run]) -> list[Difference]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    is_server = "scenario" in run.config and run.config["scenario"].value == Scenario.SERVER
+    is_server = setting(run, "scenario") == Scenario.SERVER
     # Calibration's hints follow a model's speed and do not change it. Server's load does.
     server_load = ("qps", "max_latency_ms") if is_server else ()
     return {

@@ -6,6 +6,7 @@ from collections import Counter
 from spanbench.analysis.span_tree import ViewUnavailableError
 from spanbench.analysis.table import Column, Figure, Row, Table, Unit
 from spanbench.store.gradients import Gradients, TensorTimes, has_gradients, load_gradients
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 
 UNASSIGNED = "(unassigned)"
@@ -38,7 +39,7 @@ def gradient_view(run: Run) -> Table:
     whole_ns = max(1, gradients.backward_ns)
     for row in rows:
         row["share"] = None if row["total_ns"] is None else row["total_ns"] / whole_ns
-    batch_size = run.config["batch_size"].value
+    batch_size = setting(run, "batch_size")
     return Table(
         "gradient",
         "Backward time by trainable tensor",

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from spanbench.store import layout
-from spanbench.store.tables import read_table
+from spanbench.store.tables import read_columns
 from spanbench.store.trace_result import Reading
 from spanbench.tracer.recording import Recording
 
@@ -62,9 +62,8 @@ def _joules_per_sample(folder: Path, why_no_power: str | None) -> float | str:
         return why_no_power or "it is measured in the performance pass, and there was none"
     if not (folder / layout.ENERGY).is_file():
         return why_no_power or "NVML has no energy counter for this GPU"
-    batches, energy = (read_table(folder / name) for name in (layout.BATCHES, layout.ENERGY))
-    start_ns, end_ns, size = (batches[name].to_numpy() for name in ("start_ns", "end_ns", "size"))
-    time_ns, joules = energy["time_ns"].to_numpy(), energy["energy_j"].to_numpy()
+    start_ns, end_ns, size = read_columns(folder / layout.BATCHES, "start_ns", "end_ns", "size")
+    time_ns, joules = read_columns(folder / layout.ENERGY, "time_ns", "energy_j")
     inside = np.flatnonzero((start_ns.min() <= time_ns) & (time_ns <= end_ns.max()))
     if not len(inside) or time_ns[inside[-1]] - time_ns[inside[0]] < MIN_ENERGY_WINDOW_S * 1e9:
         return f"the pass is too short; use --duration {MIN_ENERGY_WINDOW_S + 2} or more"

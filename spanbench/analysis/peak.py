@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from spanbench.analysis.repeats import parts
+from spanbench.analysis.scored import batch_times_ns
+from spanbench.errors import InputError
 from spanbench.store import layout
 from spanbench.store.detail_log import read_detail_log
 from spanbench.store.result import setting
@@ -57,11 +59,13 @@ def read_probe(run: Run) -> Probe:
 
 def _kept_up(run: Run, queries: int) -> bool:
     """A queue that grows without end is still VALID if the pass ends before it meets the bound."""
-    logged = read_detail_log(run.folder / layout.PERFORMANCE / layout.DETAIL_LOG).values
-    arriving_s: float = queries / logged["result_scheduled_samples_per_sec"]
-    lag_s: float = queries / logged["result_completed_samples_per_sec"] - arriving_s
-    batches = run.batches()
-    batch_s = float(np.median(batches["end_ns"].to_numpy() - batches["start_ns"].to_numpy())) / 1e9
+    logged = read_detail_log(path := run.folder / layout.PERFORMANCE / layout.DETAIL_LOG).values
+    try:
+        arriving_s: float = queries / logged["result_scheduled_samples_per_sec"]
+        lag_s: float = queries / logged["result_completed_samples_per_sec"] - arriving_s
+    except KeyError as key:
+        raise InputError(f"{path} is cut off: it has no {key}") from None
+    batch_s = float(np.median(batch_times_ns(run))) / 1e9
     delay_s: float = setting(run, "max_batch_delay_ms") / 1000
     return lag_s <= _MAX_LAG_SHARE * arriving_s + _BATCHES_TO_DRAIN * batch_s + delay_s
 

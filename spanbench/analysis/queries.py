@@ -82,10 +82,3 @@ def find_queries(tree: SpanTree) -> Queries:
         part_batch=batch,
         part_weight=np.nan_to_num(ratios(served_ns, tree.duration_ns[spans])),
     )
-
-
-def typical_and_slowest(tree: SpanTree) -> tuple[str, str]:
-    """The trace ids of the median query and of the slowest one."""
-    queries = find_queries(tree)
-    order = queries.by_latency()
-    return queries.trace_id(tree, order[len(order) // 2]), queries.trace_id(tree, order[-1])

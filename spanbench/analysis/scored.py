@@ -1,21 +1,26 @@
 """What the scored pass's own timings say, with no trace."""
 
-import pyarrow as pa
-
-from spanbench.errors import InputError, one_line
+from spanbench.analysis.intervals import Ints
+from spanbench.conf.choices import Scenario
 from spanbench.store import layout
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
+from spanbench.store.tables import read_columns
+
+
+def batch_columns(run: Run, *names: str) -> list[Ints]:
+    return read_columns(run.folder / layout.BATCHES, *names)
+
+
+def batch_times_ns(run: Run) -> Ints:
+    start_ns, end_ns = batch_columns(run, "start_ns", "end_ns")
+    return end_ns - start_ns
 
 
 def scored_waiting(run: Run) -> float | None:
     """In Server, the share of latency that each batch's oldest query spent waiting for it."""
-    scenario, path = run.config.get("scenario"), run.folder / layout.BATCHES
-    if scenario is None or scenario.value != "Server" or not path.is_file():
+    if not run.performance or setting(run, "scenario") != Scenario.SERVER:
         return None
-    try:
-        batches = run.batches()
-        issued, start, end = (batches[f"{at}_ns"].to_numpy() for at in ("issued", "start", "end"))
-    except (OSError, pa.ArrowException, KeyError) as error:
-        raise InputError(f"{path} is damaged: {one_line(error)}") from None
+    issued, start, end = batch_columns(run, "issued_ns", "start_ns", "end_ns")
     latency_ns = float((end - issued).sum())
     return float((start - issued).sum()) / latency_ns if latency_ns else None

@@ -12,7 +12,7 @@ from spanbench.analysis.intervals import Floats, Ints, Mask, gaps, shared, sums
 from spanbench.conf.choices import TraceLevel
 from spanbench.errors import InputError, one_line
 from spanbench.store import layout
-from spanbench.store.result import Result
+from spanbench.store.result import Result, setting
 from spanbench.store.run_folder import Run
 from spanbench.store.tables import read_table
 from spanbench.tracer.tree import NO_PARENT, roots
@@ -29,8 +29,7 @@ class ViewUnavailableError(InputError):
 def unavailable(result: Result, what: str, level: TraceLevel) -> ViewUnavailableError:
     """Why a run has no `what`, which `level` records."""
     again = f"run it again with --trace-level {level}"
-    device = result.config.get("device")
-    if level is TraceLevel.SYSTEM and device and device.value == "cpu":
+    if level is TraceLevel.SYSTEM and setting(result, "device") == "cpu":
         why = f"it ran on the CPU; {again} and --device cuda"
     elif (trace := result.trace) is None:
         why = f"it was not traced; {again}"
@@ -80,14 +79,10 @@ class SpanTree:
     def is_kind(self, *kinds: str) -> Mask:
         return self.kind.among(*kinds)
 
-    def setting(self, name: str) -> str | None:
-        found = self.result.config.get(name)
-        return None if found is None or found.value is None else str(found.value)
-
     @property
     def on_accelerator(self) -> bool:
         """Whether the host's spans only launch the work."""
-        device = self.setting("device") or "cpu"
+        device = str(setting(self.result, "device"))
         return device.startswith(("cuda", "xpu")) or bool(self.is_kind(*GPU_WORK).any())
 
     def nearest(self, chosen: Mask) -> Ints:
@@ -210,3 +205,11 @@ def _generations(parent: Ints) -> list[Ints]:
         raise ValueError("a span is its own ancestor")
     order = np.argsort(depth[:-1], kind="stable")
     return np.split(order, np.cumsum(np.bincount(depth[:-1]))[:-1])[1:]
+
+
+def tree_or_problem(run: Run) -> tuple[SpanTree | None, str | None]:
+    """A trace is the large file that gets left behind when a folder is passed on."""
+    try:
+        return SpanTree.open(run) if run.trace else None, None
+    except InputError as error:
+        return None, str(error)

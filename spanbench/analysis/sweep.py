@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from spanbench.analysis.span_tree import ViewUnavailableError
+from spanbench.analysis.scored import batch_times_ns
 from spanbench.analysis.views import View, view_of_run
 from spanbench.conf.choices import Scenario
 from spanbench.conf.vary import INPUT, LENGTH, OPTION, describe_values
 from spanbench.errors import InputError
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run, load
 from spanbench.store.sweep import CellRecord, SweepState, read_state
 
@@ -143,10 +144,8 @@ def _open_cell(folder: Path, values: dict[str, str], record: CellRecord | None) 
 def speed_of(run: Run) -> Speed | None:
     if not (performance := run.performance):
         return None
-    if run.config["scenario"].value == Scenario.OFFLINE:
-        batches = run.batches()
-        times_ns = batches["end_ns"].to_numpy() - batches["start_ns"].to_numpy()
-        p50_ns, p99_ns = np.percentile(times_ns, (50, 99), method="higher").tolist()
+    if setting(run, "scenario") == Scenario.OFFLINE:
+        p50_ns, p99_ns = np.percentile(batch_times_ns(run), (50, 99), method="higher").tolist()
     else:
         p50_ns, p99_ns = performance.latency_ns["p50"], performance.latency_ns["p99"]
     return Speed(
@@ -162,7 +161,8 @@ def speed_of(run: Run) -> Speed | None:
 def _operators(run: Run) -> list[Operator]:
     try:
         table = view_of_run(run, View.OP)
-    except ViewUnavailableError:
+    except InputError:
+        # A missing trace must not cost the cell its measured speed.
         return []
     samples = table.figure("samples")
     return [

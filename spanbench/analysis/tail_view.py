@@ -16,6 +16,7 @@ from spanbench.analysis.queries import Queries, find_queries
 from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
 from spanbench.analysis.stage_view import GC, STAGE_KINDS, stage_names, wait_name
 from spanbench.analysis.table import Column, Figure, Table, Unit, rows_from
+from spanbench.store.result import setting
 from spanbench.tracer.tree import NO_PARENT
 
 SLOW_SHARE = 0.01
@@ -54,7 +55,7 @@ def tail_view(tree: SpanTree) -> Table:
     queries = find_queries(tree)
     if queries.count < _LEAST_QUERIES:
         fix = "raise --trace-queries"
-        if tree.setting("scenario") == "Offline":
+        if setting(tree.result, "scenario") == "Offline":
             fix = "Offline is a single query, so use another --scenario"
         raise ViewUnavailableError(
             f"a tail needs {_LEAST_QUERIES} queries, and this trace has {queries.count}; {fix}"
@@ -139,7 +140,7 @@ class _Causes:
         # of the queue, so one that stalls explains only that much of a wait.
         excess_ns = np.maximum(beyond_ns[stalled], 0)
         whole_ns = np.maximum(tree.duration_ns[self._stalls], excess_ns.sum(axis=1))
-        self._delay = excess_ns / whole_ns[:, None] / int(tree.setting("workers") or 1)
+        self._delay = excess_ns / whole_ns[:, None] / int(setting(tree.result, "workers") or 1)
 
     def of_mean(self, chosen: Ints) -> Floats:
         queries = self._queries

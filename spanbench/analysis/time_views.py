@@ -11,6 +11,7 @@ from spanbench.analysis.intervals import Floats, Ints, Mask, quantiles, ratios, 
 from spanbench.analysis.span_tree import GPU_WORK, SpanTree, ViewUnavailableError, unavailable
 from spanbench.analysis.table import Column, Figure, Table, Unit, rows_from
 from spanbench.conf.choices import TraceLevel
+from spanbench.store.result import setting
 from spanbench.tracer.tree import NO_PARENT
 
 _MEASURES = (
@@ -107,7 +108,7 @@ def block_view(tree: SpanTree, group: Group, depth: int | None) -> Table:
     chosen &= tree.nearest(frames) != NO_PARENT
     if not chosen.any():
         # A graph's blocks are derived from its operators.
-        graph = tree.setting("backend") in ("tensorflow", "jax")
+        graph = setting(tree.result, "backend") in ("tensorflow", "jax")
         error = unavailable(
             tree.result, "blocks", TraceLevel.FRAMEWORK if graph else TraceLevel.MODEL
         )

@@ -126,6 +126,5 @@ def describe_source(result: Result) -> str:
     if trace.server_qps:
         source += f" and {float(f'{trace.server_qps:.3g}'):,g} queries/s"
     if cost := trace.overhead:
-        size = "within noise" if cost.low <= 1 <= cost.high else f"{cost.ratio:.2f}x"
-        source += f"; tracing overhead {size}"
+        source += f"; tracing overhead {cost.in_words()}"
     return source + "."

@@ -19,7 +19,7 @@ def audit(
     as_json: opt.Json = False,
 ) -> None:
     """Run MLPerf's compliance tests on a run's model. Each takes as long as the run did."""
-    from spanbench.report.compliance import print_verdicts
+    from spanbench.report.audit import print_verdicts
     from spanbench.report.console import make_console
     from spanbench.report.progress import ProgressDisplay
     from spanbench.report.summary import describe_system

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from spanbench.cli import completion
 from spanbench.cli import options as opt
 from spanbench.cli.exit_status import ExitStatus, report_interruption
 from spanbench.cli.run_options import with_run_options
@@ -21,6 +22,7 @@ _Targets = Annotated[
         metavar="MODEL... | RUN...",
         help="One or more models, as for `run`; or run folders. The first is the baseline.",
         show_default=False,
+        autocompletion=completion.models,
     ),
 ]
 

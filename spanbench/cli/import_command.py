@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from spanbench.cli import options as opt
+from spanbench.conf.paths import user_path
 
 
 def import_trace(
@@ -21,7 +22,7 @@ def import_trace(
     from spanbench.store.run_folder import result_json
     from spanbench.workflows import import_trace as workflow
 
-    run = workflow.import_trace(trace.expanduser(), out and out.expanduser())
+    run = workflow.import_trace(user_path(trace), out and user_path(out))
     if as_json:
         print(result_json(run), end="")
     else:

@@ -25,7 +25,7 @@ from spanbench.cli import (
 )
 from spanbench.cli.exit_status import ExitStatus, report_error
 from spanbench.cli.streams import protect_streams
-from spanbench.errors import SpanbenchError
+from spanbench.errors import InputError, RunError, SpanbenchError, one_line
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -86,5 +86,10 @@ def main() -> None:
             sys.stdout.flush()
     except SpanbenchError as error:
         sys.exit(report_error(error))
+    except OSError as error:
+        # One that no command foresaw, such as a folder on the way that may not be read.
+        if error.filename is None:
+            sys.exit(report_error(RunError(one_line(error))))
+        sys.exit(report_error(InputError(f"cannot use {error.filename}: {error.strerror}")))
     except KeyboardInterrupt:
         sys.exit(ExitStatus.INTERRUPTED)

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import NoReturn
 
+from spanbench.conf.paths import user_path
 from spanbench.errors import InputError
 
 
@@ -16,10 +17,6 @@ def _switch(text: str) -> bool:
     if (word := text.strip().lower()) not in ("true", "false", "1", "0", ""):
         raise ArgumentTypeError(f"takes true or false, not '{text}'")
     return word in ("true", "1")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _count(text: str) -> int:
@@ -46,15 +43,25 @@ def parse_flags(arguments: list[str]) -> Namespace:
         ("count", _count, 0, "use the first N items; default: all"),
         ("max_latency", float, None, "Server's bound, in seconds"),
         ("samples_per_query", int, None, "MultiStream's query size"),
-        ("mlperf_conf", _path, None, "its changes to LoadGen's built-in rules are applied"),
-        ("user_conf", _path, None, "LoadGen settings"),
-        ("log_dir", _path, Path("logs"), "for LoadGen's logs and the run folder; default: logs"),
+        ("mlperf_conf", user_path, None, "its changes to LoadGen's built-in rules are applied"),
+        ("user_conf", user_path, None, "LoadGen settings"),
+        (
+            "log_dir",
+            user_path,
+            Path("logs"),
+            "for LoadGen's logs and the run folder; default: logs",
+        ),
         ("use_gpu", _switch, None, "1 or 0; default: a GPU if there is one"),
         ("gpu_id", _count, None, "which GPU"),
-        ("python", _path, None, "not MLHarness's: another environment, as MXNet needs"),
+        ("python", user_path, None, "not MLHarness's: another environment, as MXNet needs"),
         ("trace_level", str, "NO_TRACE", "such as FRAMEWORK_TRACE"),
-        ("save_trace_result_path", _path, Path("trace_result.txt"), "default: trace_result.txt"),
-        ("config_file_path", _path, Path("config.json"), "default: config.json"),
+        (
+            "save_trace_result_path",
+            user_path,
+            Path("trace_result.txt"),
+            "default: trace_result.txt",
+        ),
+        ("config_file_path", user_path, Path("config.json"), "default: config.json"),
     ):
         parser.add_argument(f"--{name}", type=kind, default=default, help=text, metavar="X")
     for name, text in (

@@ -5,41 +5,44 @@ from typing import Annotated, Any
 
 import typer
 
+from spanbench.cli import completion, table_options
 from spanbench.cli import options as opt
-from spanbench.cli import table_options
 from spanbench.cli.exit_status import report_interruption
+from spanbench.cli.options import option
 from spanbench.cli.run_options import with_run_options
+from spanbench.conf.options import LOADGEN_SETTINGS
 from spanbench.errors import InputError
 
-_FOR_LOADGEN = (
-    *("scenario", "mode", "rules", "duration", "qps", "max_latency_ms", "samples_per_query"),
-    *("user_conf", "max_batch_size", "max_batch_delay_ms", "workers"),
-    *("trace_queries", "trace_scored"),
-)
+_PANEL = "Profile"
 
 
-def _option(name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(
-        name, metavar=metavar, help=text, rich_help_panel="Profile", show_default=False
-    )
-
-
-@with_run_options(without=_FOR_LOADGEN)
+@with_run_options(without=LOADGEN_SETTINGS)
 def profile(
     model: opt.Model,
     calls: Annotated[
-        int | None, _option("--calls", "N", "Calls to time, after warm-up. Default: 10.")
+        int | None, option(_PANEL, "N", "Calls to time, after warm-up. Default: 10.", "--calls")
     ] = None,
     batch_size: Annotated[
-        int | None, _option("--batch-size", "N", "Samples in each call. Default: 1.")
+        int | None, option(_PANEL, "N", "Samples in each call. Default: 1.", "--batch-size")
     ] = None,
     backward: Annotated[
         bool,
-        _option("--backward", None, "Time each trainable tensor's gradient (PyTorch, TensorFlow)."),
+        option(
+            _PANEL,
+            None,
+            "Time each trainable tensor's gradient (PyTorch, TensorFlow).",
+            "--backward",
+        ),
     ] = False,
     trace_level: Annotated[
         str | None,
-        _option("--trace-level", "LEVEL", "As for `run`. Default: library, or system on a GPU."),
+        option(
+            _PANEL,
+            "LEVEL",
+            "As for `run`. Default: library, or system on a GPU.",
+            "--trace-level",
+            values=completion.levels,
+        ),
     ] = None,
     by: table_options.By = None,
     group: table_options.Group = None,

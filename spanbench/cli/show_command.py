@@ -1,6 +1,7 @@
 """`spanbench show`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,13 +41,16 @@ def show(
 
 
 def _show_result(run: "Run", output: "TableOutput") -> None:
-    from spanbench.analysis.span_tree import SpanTree
+    from spanbench.analysis.span_tree import tree_or_problem
     from spanbench.report.console import make_console, printable
     from spanbench.report.findings import findings, findings_table, print_findings
     from spanbench.report.summary import print_summary
     from spanbench.report.tables import table_json
 
-    table = findings_table(run, findings(run, SpanTree.open(run) if run.trace else None))
+    tree, problem = tree_or_problem(run)
+    table = findings_table(run, findings(run, tree))
+    if problem:
+        table = replace(table, notes=[f"The trace is left out: {problem}."])
     if output.as_csv:
         output.write(table)
         return
@@ -57,8 +61,12 @@ def _show_result(run: "Run", output: "TableOutput") -> None:
     console = make_console()
     if has_result := bool(run.performance or run.accuracy or run.trace):
         print_summary(console, run)
+    shown_reasons = run.performance.reasons if run.performance else []
     if run.status in ("failed", "interrupted"):
         ending = "failed" if run.status == "failed" else "was interrupted"
         console.print(printable(f"The run {ending}: {run.error}"), style="red")
+    # With several passes, the fault may be in another than the summary shows.
+    elif run.status == "invalid" and run.error != "; ".join(shown_reasons):
+        console.print(printable(f"The run is INVALID: {run.error}"), style="red")
     if has_result:
         print_findings(console, table)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from spanbench.cli import table_options
+from spanbench.cli import completion, table_options
 from spanbench.cli.exit_status import ExitStatus, report_error
+from spanbench.cli.options import option
 from spanbench.cli.run_options import with_run_options
 from spanbench.errors import InputError, SpanbenchError
 
@@ -16,9 +17,7 @@ if TYPE_CHECKING:
     from spanbench.report.tables import TableOutput
 
 
-def _option(name: str, metavar: str | None, text: str, panel: str = "Sweep") -> Any:
-    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
-
+_PANEL = "Sweep"
 
 Model = Annotated[
     str,
@@ -26,42 +25,56 @@ Model = Annotated[
         metavar="MODEL",
         help="As for `spanbench run`, or a sweep file: a .toml with `model` and a `vary` table.",
         show_default=False,
+        autocompletion=completion.models,
     ),
 ]
 Vary = Annotated[
     list[str] | None,
-    _option(
-        "--vary",
+    option(
+        _PANEL,
         "KEY=V1,V2",
         "An option of `run`, or `batch`, `length`, `option.NAME` or `input.NAME`. Repeatable.",
+        "--vary",
     ),
 ]
 Bound = Annotated[
     float | None,
-    _option(
-        "--max-latency-ms",
+    option(
+        _PANEL,
         "MS",
         "The p99 bound under which the best setting is picked. In Server, LoadGen's bound too.",
+        "--max-latency-ms",
     ),
 ]
 Out = Annotated[
     Path | None,
-    _option("--out", "DIR", "A new folder, or a sweep to resume. Default: its own inside `runs/`."),
+    option(
+        _PANEL,
+        "DIR",
+        "A new folder, or a sweep to resume. Default: its own inside `runs/`.",
+        "--out",
+    ),
 ]
 Retry = Annotated[
-    bool, _option("--retry", None, "Run the cells that were INVALID or failed once more.")
+    bool, option(_PANEL, None, "Run the cells that were INVALID or failed once more.", "--retry")
 ]
 Ray = Annotated[
     str | None,
-    _option("--ray", "ADDRESS", "Run cells on a Ray cluster: HOST:PORT, ray://HOST:PORT or auto."),
+    option(
+        _PANEL,
+        "ADDRESS",
+        "Run cells on a Ray cluster: HOST:PORT, ray://HOST:PORT or auto.",
+        "--ray",
+    ),
 ]
 TraceLevel = Annotated[
     str | None,
-    _option(
-        "--trace-level",
+    option(
+        "Trace",
         "LEVEL",
         "Default: library, for the top operators. none saves a pass in each cell.",
-        "Trace",
+        "--trace-level",
+        values=completion.levels,
     ),
 ]
 

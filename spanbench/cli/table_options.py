@@ -1,30 +1,41 @@
 """The options of every command that prints a table. `report.tables.TableOutput` obeys them."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
+from spanbench.cli import completion
+from spanbench.cli.options import option
 
-
-def _option(name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(
-        name, metavar=metavar, help=text, rich_help_panel="Table", show_default=False
-    )
-
+_PANEL = "Table"
 
 By = Annotated[
     str | None,
-    _option("--by", "VIEW", "stage, block, layer, op, kernel, memory, tax, tail or gradient."),
+    option(
+        _PANEL,
+        "VIEW",
+        "stage, block, layer, op, kernel, memory, tax, tail or gradient.",
+        "--by",
+        values=completion.views,
+    ),
 ]
 Group = Annotated[
-    str | None, _option("--group", "KEY", "What makes a row: name, type, shape, layer or op.")
+    str | None,
+    option(
+        _PANEL,
+        "KEY",
+        "What makes a row: name, type, shape, layer or op.",
+        "--group",
+        values=completion.groups,
+    ),
 ]
 Depth = Annotated[
-    int | None, _option("--depth", "N", "Count what is nested deeper for the row above it.")
+    int | None, option(_PANEL, "N", "Count what is nested deeper for the row above it.", "--depth")
 ]
 Top = Annotated[
     int | None,
-    _option("--top", "N", "Rows to show; 0 for all. Default: 20, or all in JSON and CSV."),
+    option(_PANEL, "N", "Rows to show; 0 for all. Default: 20, or all in JSON and CSV.", "--top"),
 ]
-Sort = Annotated[str | None, _option("--sort", "COLUMN", "Largest first, or as `COLUMN:asc`.")]
-Json = Annotated[bool, _option("--json", None, "Print JSON, and nothing else, on stdout.")]
-Csv = Annotated[bool, _option("--csv", None, "Print CSV, and nothing else, on stdout.")]
+Sort = Annotated[
+    str | None, option(_PANEL, "COLUMN", "Largest first, or as `COLUMN:asc`.", "--sort")
+]
+Json = Annotated[bool, option(_PANEL, None, "Print JSON, and nothing else, on stdout.", "--json")]
+Csv = Annotated[bool, option(_PANEL, None, "Print CSV, and nothing else, on stdout.", "--csv")]

@@ -11,6 +11,7 @@ from pydantic import (
     ValidationError,
 )
 
+from spanbench.conf.paths import user_path
 from spanbench.conf.settings import Input
 from spanbench.conf.source import Source
 from spanbench.conf.tasks import Detection, Generation
@@ -98,7 +99,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def _with_local_tokenizer(manifest_path: Path, preprocess: Preprocess) -> Preprocess:
     """A name that is not beside the manifest is left to be a hub repository's."""
-    path = manifest_path.absolute().parent / Path(preprocess.tokenizer or "").expanduser()
+    path = manifest_path.absolute().parent / user_path(preprocess.tokenizer or "")
     if preprocess.tokenizer and path.exists():
         return preprocess.model_copy(update={"tokenizer": str(path)})
     return preprocess
@@ -110,6 +111,6 @@ def _beside(manifest_path: Path, source: Source) -> Source:
         return source
     folder = manifest_path.absolute().parent
     file, factory = (
-        path and str(folder / Path(path).expanduser()) for path in (source.file, source.factory)
+        path and str(folder / user_path(path)) for path in (source.file, source.factory)
     )
     return dataclasses.replace(source, file=file, factory=factory)

@@ -1,4 +1,4 @@
-"""Reading the values of `--option`."""
+"""Groups of options by name, and reading the values of `--option`."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,6 +7,12 @@ from spanbench.errors import InputError, unknown_name
 DECODING_OPTIONS = ("max_input_tokens", "min_new_tokens", "max_new_tokens", "num_beams")
 MODEL_OPTIONS = ("weights", "use_inv_map", *DECODING_OPTIONS)
 """The keys that change a model's manifest, whatever the backend."""
+LOADGEN_SETTINGS = (
+    *("scenario", "mode", "rules", "duration", "qps", "max_latency_ms", "samples_per_query"),
+    *("user_conf", "max_batch_size", "max_batch_delay_ms", "workers"),
+    *("trace_queries", "trace_scored"),
+)
+"""The settings of a run that mean nothing to `profile`."""
 _SWITCH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 

@@ -15,13 +15,14 @@ from pydantic import (
 
 from spanbench.conf.choices import Dtype, Mode, Rules, Scenario, TraceLevel
 from spanbench.conf.inputs import InputSpec, parse_input
+from spanbench.conf.paths import user_path
 from spanbench.conf.validation import Checked, first_problem, from_text
 from spanbench.errors import InputError
 
 Count = Annotated[int, Field(gt=0, le=10**9)]
 Amount = Annotated[float, Field(gt=0, le=10**9)]
 Input = Annotated[InputSpec, PlainValidator(from_text(parse_input))]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(from_text(user_path))]
 MAX_REPEATS = 1000
 _FLAGS = {"model": "MODEL", "inputs": "--input", "options": "--option"}
 

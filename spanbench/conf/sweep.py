@@ -9,6 +9,7 @@ from typing import Any
 
 from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.conf.manifest import built_in_manifests
+from spanbench.conf.paths import user_path
 from spanbench.conf.settings import RunSettings, check_settings
 from spanbench.conf.text_files import read_toml
 from spanbench.conf.vary import (
@@ -57,7 +58,7 @@ class Grid:
 
 def read_request(model: str, vary: Sequence[str], flags: Mapping[str, Any]) -> SweepRequest:
     """`model` may be a sweep file, which the flags then override."""
-    request = _read_file(Path(model).expanduser()) or SweepRequest({"model": model})
+    request = _read_file(user_path(model)) or SweepRequest({"model": model})
     flags = {
         name: value for name, value in flags.items() if value is not None and value is not False
     }
@@ -200,7 +201,7 @@ def _beside(folder: Path, name: str, text: str) -> str:
     """Paths count from the file's folder, so that it runs from anywhere."""
     if name == "model" and (text.lower() in built_in_manifests() or text.startswith("hf:")):
         return text
-    path = folder / Path(text).expanduser()
+    path = folder / user_path(text)
     # A bare name that is no file is a misspelt built-in one, and gets that error.
     is_name = name == "model" and not (path.suffix or "/" in text or path.exists())
     return text if is_name else str(path)

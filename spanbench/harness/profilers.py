@@ -67,6 +67,11 @@ class Profilers:
             with self.guard():
                 running.close()
 
+    def discard_warm_up(self) -> None:
+        if self._cupti:
+            with self.guard():
+                self._cupti.discard_warm_up()
+
     def results(self) -> Capture:
         """The latest capture's. Reading them is also what empties a profiler."""
         capture = self._framework.results() if self._framework else Capture([])

@@ -10,6 +10,7 @@ from spanbench.conf.choices import Rules, Scenario
 from spanbench.conf.settings import RunSettings, flag_for
 from spanbench.conf.user_conf import UserConf, field_for, loadgen_fields
 from spanbench.errors import InputError
+from spanbench.store.result import USER_SOURCES
 
 QUICK_DURATION_MS = 10_000
 TOKEN_BOUNDS = ("ttft_latency", "tpot_latency")
@@ -33,7 +34,7 @@ class LoadGenSettings:
         self.set(source, **{name: values[name] for name in values if not self.from_user(name)})
 
     def from_user(self, name: str) -> bool:
-        return self.sources.get(name) in ("flag", "user.conf")
+        return self.sources.get(name) in USER_SOURCES
 
     def copy(self) -> "LoadGenSettings":
         return LoadGenSettings(self.scenario, dict(self.values), dict(self.sources))

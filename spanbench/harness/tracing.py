@@ -160,6 +160,8 @@ class Tracing:
             )
 
     def discard_warm_up(self) -> None:
+        if self._profilers:
+            self._profilers.discard_warm_up()
         self._recorder.discard_warm_up()
         self._clock_start_ns = time_ns()
 

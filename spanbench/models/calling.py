@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from spanbench.errors import InputError
+from spanbench.errors import InputError, unknown_name
 
 _Tensor = TypeVar("_Tensor")
 
@@ -60,3 +60,20 @@ def find_tensors(output: object, tensor_type: type[_Tensor]) -> list[_Tensor]:
     if isinstance(output, list | tuple):
         return [tensor for part in output for tensor in find_tensors(part, tensor_type)]
     return []
+
+
+def output_names(result: object, asked: Sequence[str]) -> list[str]:
+    """Of a model that answers with a dictionary, in the order in which data sets get them."""
+    known = list(result) if isinstance(result, Mapping) else []
+    for name in set(asked) - set(known):
+        raise InputError(f"--option outputs: {unknown_name('named output', name, known)}")
+    if sorted(known) == ["end_logits", "start_logits"]:
+        # Exporters sort the keys, which would swap each answer's two ends.
+        known = ["start_logits", "end_logits"]
+    return list(asked) or known
+
+
+def notes_on_outputs(names: Sequence[str]) -> list[str]:
+    if len(names) < 2:
+        return []
+    return [f"the answer is the first of {', '.join(names)}; --option outputs chooses"]

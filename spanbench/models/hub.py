@@ -33,17 +33,17 @@ def download_transformers_model(repository: str, revision: str | None, trust_cod
 
         with suppress(Exception):
             snapshot_download(repository, revision=commit, allow_patterns="*.py")
-    for weights in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE):
-        if weights == PICKLED_WEIGHTS_FILE and not trust_code:
-            raise needs_trust(
-                repository, "it has no safetensors weights, so they would be a pickle"
-            )
-        if download_if_present(repository, weights, commit):
+    kinds = (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE) if trust_code else (WEIGHTS_FILE,)
+    names = [name for kind in kinds for name in (kind, f"{kind}.index.json")]
+    # What is cached comes first: offline, another file's absence may not be known.
+    for name in sorted(names, key=lambda name: not (config.parent / name).is_file()):
+        if path := download_if_present(repository, name, commit):
+            if name.endswith(".json"):
+                for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
+                    download(repository, shard, commit)
             return config.parent
-        if index := download_if_present(repository, f"{weights}.index.json", commit):
-            for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
-                download(repository, shard, commit)
-            return config.parent
+    if not trust_code:
+        raise needs_trust(repository, "it has no safetensors weights, so they would be a pickle")
     raise InputError(f"{repository} has no PyTorch weights; name one of its files in a manifest")
 
 

@@ -1,16 +1,19 @@
 """The user's own files that a model is made of, found without running any of them."""
 
 import ast
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from spanbench.conf.manifest import built_in_manifests
+from spanbench.conf.paths import user_path
 from spanbench.conf.registry import missing_modules
 from spanbench.conf.source import Source
 from spanbench.models.artifact import Artifact
 from spanbench.models.factory import split_factory
+from spanbench.models.formats import MXNET_SYMBOL_SUFFIX
 from spanbench.models.reference import resolve_reference
 
 
@@ -20,7 +23,7 @@ def is_local(reference: str) -> bool:
 
 def absolute_path(path: Path | str) -> Path:
     """With no `..`, but with links kept, as a file's neighbours are looked for beside the link."""
-    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+    return Path(os.path.normpath(user_path(path).absolute()))
 
 
 def local_files(reference: str) -> list[Path]:
@@ -44,6 +47,9 @@ def files_at(path: Path | str) -> list[Path]:
         from spanbench.models.readers.onnx import read_onnx
 
         files += map(absolute_path, read_onnx(Artifact("onnx", str(path))).data_files)
+    if path.name.lower().endswith(MXNET_SYMBOL_SUFFIX):
+        prefix = glob.escape(path.name[: -len(MXNET_SYMBOL_SUFFIX)])
+        files += path.parent.glob(f"{prefix}-[0-9][0-9][0-9][0-9].params")
     return sorted(file for file in files if file.is_file())
 
 

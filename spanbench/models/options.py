@@ -7,17 +7,18 @@ from typing import Any
 
 from spanbench.conf.manifest import ANY_BACKEND, Manifest
 from spanbench.conf.options import DECODING_OPTIONS, switch
+from spanbench.conf.paths import user_path
 from spanbench.conf.source import Source
 from spanbench.conf.tasks import Detection
 from spanbench.errors import InputError
 from spanbench.models.formats import file_format
 
-_WHOLE_MODELS = ("onnx", "pt2", "torchscript", "pte", "mxnet", "graphdef")
+_WHOLE_MODELS = ("onnx", "pt2", "torchscript", "pte", "mxnet", "graphdef", "keras", "jax-export")
 
 
 def with_options(manifest: Manifest, options: Mapping[str, str]) -> Manifest:
     if "weights" in options:
-        source = _source_with(Path(options["weights"]).expanduser().absolute(), manifest)
+        source = _source_with(user_path(options["weights"]).absolute(), manifest)
         manifest = manifest.model_copy(update={"sources": {ANY_BACKEND: source}})
     if "use_inv_map" in options:
         chosen = switch(options, "use_inv_map")

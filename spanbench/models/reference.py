@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from spanbench.conf.manifest import ANY_BACKEND, Manifest, built_in_manifests, read_manifest
+from spanbench.conf.paths import user_path
 from spanbench.conf.source import Source
 from spanbench.errors import InputError, unknown_name
 from spanbench.models.definitions import DEFINITIONS
@@ -24,7 +25,7 @@ def resolve_reference(reference: str) -> Manifest:
         return _only(
             repository.rpartition("/")[2], Source(hub=repository, revision=revision or None)
         )
-    path = Path(reference).expanduser()
+    path = user_path(reference)
     if path.suffix.lower() == ".toml":
         manifest = read_manifest(path)
         for backend, source in manifest.sources.items():

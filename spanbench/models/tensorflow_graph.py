@@ -1,13 +1,13 @@
 """Any artefact that TensorFlow can run, as one graph whose weights are constants."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from spanbench.errors import InputError, SpanbenchError, one_line, unknown_name
 from spanbench.models.artifact import Artifact
-from spanbench.models.calling import bind_inputs, find_tensors
+from spanbench.models.calling import bind_inputs, find_tensors, output_names
 from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import call_factory, packages_of
 from spanbench.models.primitives.tensorflow import TensorFlowPrimitives
@@ -51,21 +51,19 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
     """`dtype` applies to definitions. `outputs` chooses among named outputs, or nodes."""
     if artifact.format == "graphdef":
         return _stored_graph(artifact, outputs)
-    table = None
+    layers: set[str] | None
     if artifact.format == "definition":
         table = TensorFlowPrimitives(artifact.path, dtype or "float32")
         call = table.with_casts(DEFINITIONS[artifact.entry].build(table))
+        layers = table.paths
     else:
-        call = _python_call(artifact)
+        call, layers = _python_call(artifact)
 
     names: list[str] = []
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def chosen(result: Any) -> list[Any]:
-        known = list(result) if isinstance(result, Mapping) else []
-        for name in set(outputs) - set(known):
-            raise InputError(f"--option outputs: {unknown_name('named output', name, known)}")
-        names[:] = outputs or known
+        names[:] = output_names(result, outputs)
         # Not `tf.nest.flatten`, which would sort the keys, and so change which output is scored.
         return find_tensors([result[name] for name in names] or result, tf.Tensor)
 
@@ -90,7 +88,7 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
         function.graph.as_graph_def(),
         [tensor.name for tensor in function.inputs],
         [tensor.name for tensor in function.outputs],
-        table.paths if table else None,
+        layers,
         tuple(names),
     )
 
@@ -112,15 +110,15 @@ def _stored_graph(artifact: Artifact, outputs: list[str]) -> FrozenGraph:
     )
 
 
-def _python_call(artifact: Artifact) -> Callable[..., Any]:
+def _python_call(artifact: Artifact) -> tuple[Callable[..., Any], set[str] | None]:
+    """With the names of its layers, if it has any to tell from TensorFlow's own scopes."""
     if artifact.format == "savedmodel":
-        return files.load_saved_model(artifact)
-    if artifact.format == "keras":
-        return files.load_keras(artifact)
-    model = call_factory(artifact.path, artifact.entry)
+        return files.load_saved_model(artifact), None
+    is_file = artifact.format == "keras"
+    model = files.open_keras(artifact) if is_file else call_factory(artifact.path, artifact.entry)
     if "keras" in packages_of(model):
-        return files.keras_call(model)
-    return bind_inputs(model, [spec.name for spec in artifact.inputs])
+        return files.keras_call(model), {layer.name for layer in model._flatten_layers()}
+    return bind_inputs(model, [spec.name for spec in artifact.inputs]), None
 
 
 def _with_constant_weights(function: Any) -> Any:

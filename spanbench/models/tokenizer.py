@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from spanbench.conf.paths import user_path
 from spanbench.conf.source import Source
 from spanbench.datasets.text import TOKENIZER_FILES, tokenizer_in
 from spanbench.errors import InputError
@@ -23,7 +24,7 @@ def find_tokenizer(reference: str | None, source: Source | None) -> str | None:
 
 
 def _named(reference: str) -> Path:
-    path = Path(reference).expanduser()
+    path = user_path(reference)
     on_hub = re.fullmatch(r"(?:hf:)?(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?", reference)
     if path.exists():
         found = tokenizer_in(path) if path.is_dir() else path

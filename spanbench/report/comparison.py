@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -12,7 +11,7 @@ from rich.text import Text
 from spanbench.analysis.table import Column, Table
 from spanbench.report import comparison_words as words
 from spanbench.report.comparison_tables import blocks_table, contenders_table, differences_table
-from spanbench.report.console import print_wrapped, printable
+from spanbench.report.console import nearby, print_wrapped, printable
 from spanbench.store.comparison import Comparison
 
 _INDENT, _GAP = "  ", "  "
@@ -42,9 +41,7 @@ def print_comparison(console: Console, comparison: Comparison, allowed_share: fl
     if method := words.method(comparison):
         _print_indented(console, Text(method, "dim"))
     if folder := comparison.folder:
-        here = Path.cwd()
-        shown = folder.relative_to(here) if folder.is_relative_to(here) else folder
-        console.print(f"{_INDENT}Saved in {shown}", soft_wrap=True)
+        console.print(f"{_INDENT}Saved in {nearby(folder)}", soft_wrap=True)
 
 
 def comparison_markdown(comparison: Comparison, allowed_share: float | None) -> str:

@@ -100,7 +100,7 @@ def _speed(comparison: Comparison) -> Statement:
     if pair.verdict != "inconclusive":
         # The rounds that both finished can rank them otherwise than all their rounds do.
         return _victory(pair, is_fastest=False)
-    text = f"{pair.baseline} and {pair.candidate} are within the noise of each other"
+    text = f"{pair.baseline} and {pair.candidate} cannot be told apart in these rounds"
     span = f"{pair.candidate} takes {interval_text(pair.low, pair.high)} times as long"
     lead = "No clear fastest" if len(timed) > 2 else "Inconclusive"
     return Statement(f"{lead}: {text}", f"{span}; more rounds would narrow that", "warn")

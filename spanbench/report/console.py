@@ -1,6 +1,7 @@
 """Consoles on which users' text stays text."""
 
 import sys
+from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -32,3 +33,9 @@ def print_wrapped(console: Console, renderable: RenderableType) -> None:
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text)
+
+
+def nearby(folder: Path) -> Path:
+    """As short as the working directory allows."""
+    here = Path.cwd()
+    return folder.relative_to(here) if folder.is_relative_to(here) else folder

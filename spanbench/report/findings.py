@@ -17,9 +17,10 @@ from spanbench.analysis.stage_view import BATCHING, GC, POSTPROCESS, QUEUE
 from spanbench.analysis.table import Column, Table, Unit
 from spanbench.analysis.tail_view import BATCH_SIZE
 from spanbench.analysis.views import Group, View, describe_source, view
+from spanbench.errors import InputError
 from spanbench.report.console import print_wrapped, printable
 from spanbench.report.units import duration_ns, percent, significant, size_bytes
-from spanbench.store.result import Result
+from spanbench.store.result import Result, setting
 from spanbench.store.run_folder import Run
 
 MOST = 5
@@ -57,7 +58,9 @@ class Finding:
 
 def findings(run: Run, tree: SpanTree | None) -> list[Finding]:
     """The weightiest first."""
-    found = list(_scored_waiting(run))
+    found: list[Finding] = []
+    with suppress(InputError):
+        found += _scored_waiting(run)
     if tree is not None:
 
         @cache
@@ -120,7 +123,7 @@ def _named(name: str) -> str:
 
 
 def _waiting_advice(result: Result) -> str:
-    if (delay := result.config.get("max_batch_delay_ms")) and delay.value:
+    if setting(result, "max_batch_delay_ms"):
         return "Lower --max-batch-delay-ms or --qps, or raise --workers."
     return "Lower --qps, or raise --max-batch-size or --workers."
 
@@ -211,7 +214,7 @@ def _tax(tree: SpanTree, views: _Views) -> Iterator[Finding]:
         return
     text = f"{percent(share)} of model time is outside any operator or kernel"
     advice = "Use larger batches, so that the framework's cost for each call is shared."
-    if tree.setting("backend") == "pytorch":
+    if setting(tree.result, "backend") == "pytorch":
         advice = "Try --option compile=true, larger batches, or --backend onnxruntime."
     if (row := table.rows[0])["name"] not in (MODEL, NO_LAYER) and row["share"] > 0.6 * share:
         text += f", most of it in layer {_named(row['name'])}"

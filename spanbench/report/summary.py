@@ -1,20 +1,18 @@
 """A run's result at a glance."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from spanbench.report.console import print_wrapped
-from spanbench.report.trace_summary import trace_rows
+from spanbench.report.console import nearby, print_wrapped
+from spanbench.report.trace_summary import Row, trace_rows
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
-from spanbench.store.result import Accuracy, Performance, Result, setting
+from spanbench.store.result import Accuracy, Performance, Result, has_latencies, setting
 from spanbench.store.run_folder import Run
 
-Row = tuple[str, Text | str]
 _METRIC_FORMATS = {
     "top1": "top-1 {:.2f}%",
     "exact_match": "exact match {:.2f}%",
@@ -66,9 +64,7 @@ def print_summary(console: Console, run: Run) -> None:
     print_wrapped(console, Padding.indent(table, 2))
     if run.performance and (departures := run.performance.departures):
         console.print(Text(f"  Not an MLPerf result: {', '.join(departures)}.", "dim"))
-    here = Path.cwd()
-    folder = run.folder.relative_to(here) if run.folder.is_relative_to(here) else run.folder
-    console.print(f"  Saved in {folder}", soft_wrap=True)
+    console.print(f"  Saved in {nearby(run.folder)}", soft_wrap=True)
 
 
 def performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
@@ -83,8 +79,7 @@ def performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
         yield "", Text(f"{compiled} happened while timing, and these times include that", "yellow")
     if performance.traced:
         yield "", Text("this pass was traced, so its times include the trace's cost", "yellow")
-    # In Offline a sample's latency is only its place in the one query.
-    if scenario != "Offline":
+    if has_latencies(result):
         yield "Latency", _percentiles(performance.latency_ns)
     rates = [f"{significant(performance.samples_per_second)} samples/s"] * (
         performance.unit == "ns"
@@ -125,8 +120,10 @@ def headline(result: Result, performance: Performance) -> tuple[str, str]:
         rate = "a default rate, not the peak"
         if performance.peak_qps:
             rate = f"confirms the peak of {significant(performance.peak_qps)}"
-        elif result.config["qps"].source != "calibration":
-            rate = f"asked for {significant(setting(result, 'qps'))}"
+        elif (qps := result.config["qps"]).source != "calibration":
+            rate = (
+                f"{'asked for' if qps.by_user else 'tried'} {significant(setting(result, 'qps'))}"
+            )
         return (
             f"{significant(performance.value)} queries/s",
             f" ({rate}; {percentile} bound {bound})",

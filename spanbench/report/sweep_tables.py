@@ -8,6 +8,7 @@ from spanbench.analysis.table import Cell, Column, Figure, Row, Table, Unit
 from spanbench.conf.choices import Scenario
 from spanbench.conf.vary import describe_values
 from spanbench.report.units import counted, duration_ns
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 
 STATUS_WORDS = {
@@ -149,7 +150,7 @@ def count_statuses(sweep: SweepResults) -> str:
 def describe_shared(sweep: SweepResults) -> str:
     """The main settings on which all the measured cells agree."""
     found = [
-        {str(run.config[name].value or "") for run in sweep.runs}
+        {str(setting(run, name) or "") for run in sweep.runs}
         for name in _SHOWN_SETTINGS
         if name not in sweep.state.axes
     ]
@@ -159,14 +160,11 @@ def describe_shared(sweep: SweepResults) -> str:
 def cautions(sweep: SweepResults) -> Iterator[str]:
     scored = [run for run in sweep.runs if run.performance]
     for run in scored:
-        if run.config["scenario"].value == Scenario.OFFLINE:
+        if setting(run, "scenario") == Scenario.OFFLINE:
             yield "In Offline, p50 and p99 are the times of a batch."
             break
     for run in scored:
-        if run.config["scenario"].value == Scenario.SERVER and run.config["qps"].source not in (
-            "flag",
-            "user.conf",
-        ):
+        if setting(run, "scenario") == Scenario.SERVER and not run.config["qps"].by_user:
             yield "Server ran at a default rate, not its peak; vary qps to load it."
             break
     if any(run.performance and run.performance.traced for run in scored):

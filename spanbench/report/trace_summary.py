@@ -38,8 +38,7 @@ def trace_rows(result: Result) -> Iterator[Row]:
     yield "Trace", f"{counted(trace.spans, 'span')} at level {trace.level}{source}"
     if cost := trace.overhead:
         interval = f"95% interval {cost.low:.3f} to {cost.high:.3f}"
-        size = "within noise" if cost.low <= 1 <= cost.high else f"{cost.ratio:.3f}x predict time"
-        yield "", f"overhead {size} ({interval})"
+        yield "", f"overhead {cost.in_words()} ({interval})"
     if trace.gpu:
         yield from _gpu_rows(trace.gpu)
     if trace.dropped:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from spanbench.conf.paths import user_path
 from spanbench.errors import InputError
 from spanbench.store.atomic import partial_name, remove
 
@@ -24,7 +25,7 @@ MODEL_MARK = ".spanbench"
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("SPANBENCH_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return user_path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spanbench"
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, JsonValue
 from spanbench.store.trace_result import Trace
 
 FORMAT_VERSION = 1
+USER_SOURCES = ("flag", "user.conf")
 
 Status = Literal["ok", "invalid", "failed", "interrupted"]
 
@@ -15,6 +16,10 @@ class Setting(BaseModel):
     value: JsonValue
     source: str
     """flag, user.conf, manifest, model, rules, calibration or default."""
+
+    @property
+    def by_user(self) -> bool:
+        return self.source in USER_SOURCES
 
 
 class Environment(BaseModel):
@@ -96,3 +101,8 @@ class Result(BaseModel):
 def setting(result: Result, name: str) -> Any:
     """None if it is absent: an imported trace or a profile has few settings."""
     return result.config[name].value if name in result.config else None
+
+
+def has_latencies(result: Result) -> bool:
+    """In Offline a sample's latency is only its place in the one query."""
+    return result.performance is not None and setting(result, "scenario") != "Offline"

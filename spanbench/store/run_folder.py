@@ -31,16 +31,16 @@ class Run(Result):
 
     def spans(self) -> "pa.Table":
         """The trace, a row a span."""
-        return self._table(layout.TRACE, "was not traced; run it with --trace-level")
+        return self._table(layout.TRACE, self.trace, "was not traced; run it with --trace-level")
 
     def batches(self) -> "pa.Table":
         """The scored pass's timings, a row a batch."""
-        return self._table(layout.BATCHES, "has no performance pass")
+        return self._table(layout.BATCHES, self.performance, "has no performance pass")
 
-    def _table(self, name: str, why_absent: str) -> "pa.Table":
+    def _table(self, name: str, part: object, why_absent: str) -> "pa.Table":
         from spanbench.store.tables import read_table
 
-        if not (self.folder / name).is_file():
+        if part is None:
             raise InputError(f"{self.folder} {why_absent}")
         return read_table(self.folder / name)
 

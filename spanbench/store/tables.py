@@ -3,9 +3,11 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from spanbench.errors import InputError, one_line
 from spanbench.store.atomic import replacing
@@ -23,6 +25,13 @@ def read_table(
         if number := getattr(error, "errno", None):
             raise InputError(f"cannot read {path}: {os.strerror(number)}") from None
         raise InputError(f"{path} is damaged: {one_line(error)}") from None
+
+
+def read_columns(path: Path, *names: str) -> list[NDArray[Any]]:
+    table = read_table(path, names)
+    if absent := [name for name in names if name not in table.column_names]:
+        raise InputError(f"{path} is damaged: it has no {absent[0]}")
+    return [table[name].to_numpy() for name in names]
 
 
 def write_table(path: Path, table: pa.Table) -> None:

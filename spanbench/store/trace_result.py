@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel
 
+NOISE = 1.05
+"""An interval that reaches past this could hide a cost that matters."""
+
 
 class Overhead(BaseModel):
     """Traced over untraced predict time, with its 95% interval."""
@@ -11,6 +14,11 @@ class Overhead(BaseModel):
     high: float
     pairs: int
     batch_size: int
+
+    def in_words(self) -> str:
+        if not self.low <= 1 <= self.high:
+            return f"{self.ratio:.2f}x predict time"
+        return "within noise" if self.high <= NOISE else f"uncertain, up to {self.high:.2f}x"
 
 
 class GpuLimits(BaseModel):

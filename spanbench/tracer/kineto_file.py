@@ -20,6 +20,9 @@ MAX_VALUE_BYTES = 8_000_000
 MAX_DEPTH = 64
 MAX_PACKING = 200
 """How many times larger a .gz may unpack. Real traces are near 15."""
+MAX_DIGITS = 300
+"""Python refuses a far longer integer, and ijson's C parser can crash when it does."""
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _CHUNK_BYTES = 65_536
 _EVENTS = "traceEvents"
 _FIX = "save one with torch.profiler's export_chrome_trace"
@@ -135,6 +138,8 @@ class _BoundedReader:
             raise InputError(
                 f"{self._path} has an entry of over {MAX_VALUE_BYTES / 1e6:g} MB, the limit"
             )
+        if b"0" * (MAX_DIGITS + 1) in data.translate(_DIGITS_AS_ZEROS):
+            raise InputError(f"{self._path} has a number of over {MAX_DIGITS} digits, the limit")
         return data
 
 

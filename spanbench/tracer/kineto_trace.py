@@ -95,11 +95,11 @@ class _Reader:
             self.trace.untimed += 1
         elif site:
             self.trace.host.append(span := HostSpan(self._one(site), thread, start_ns, end_ns))
-            self._operators[details.get("External id")] = span
+            self._operators[_link(details)] = span
         else:
             kind, attributes = _WORK.get(category, LAUNCH), self._one(_gpu_attributes(event))
             if kind == LAUNCH:
-                self._callers[len(self.trace.gpu)] = details.get("External id", ())
+                self._callers[len(self.trace.gpu)] = _link(details)
             else:
                 thread = _integer(details.get("stream", thread))
             if category.startswith("xpu"):
@@ -109,6 +109,7 @@ class _Reader:
 
     def finish(self, base_ns: int) -> None:
         trace = self.trace
+        self._operators.pop(None, None)
         self._mend_threads({span.thread for span in trace.host})
         trace.gpu = [record.shifted(base_ns) for record in trace.gpu]
         trace.host = [
@@ -179,6 +180,10 @@ def _gpu_attributes(event: dict[str, Any]) -> Attributes:
         )
     direction = re.search(r"\b[HDAP](to|2)[HDAP]\b", event["name"]) if kind == "memcpy" else None
     return where + transfer(kind, number("bytes"), direction and direction[0].replace("2", "to"))
+
+
+def _link(details: dict[str, Any]) -> int | None:
+    return _integer(details["External id"]) if "External id" in details else None
 
 
 def _thread(value: Any) -> int:

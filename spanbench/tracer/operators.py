@@ -55,7 +55,11 @@ def scopes_of(names: Iterable[str], layers: Container[str] | None = None) -> tup
     for name in names:
         if block := block_named_by(name):
             scopes.append(BLOCK_PREFIX + block)
-        elif not _NOT_A_LAYER.fullmatch(name) and (layers is None or name in layers):
+            continue
+        if layers is not None and name not in layers:
+            # TensorFlow numbers the scope of a layer that is called again.
+            name = re.sub(r"_\d+$", "", name)
+        if not _NOT_A_LAYER.fullmatch(name) and (layers is None or name in layers):
             path = _extended(path, name)
             scopes.append(path)
     return tuple(scopes)

@@ -16,13 +16,13 @@ from spanbench.harness.link import Phase
 from spanbench.harness.loadgen import LoadGenTest
 from spanbench.harness.preparation import prepare
 from spanbench.harness.timed_pass import TimedJob, timed_pass
-from spanbench.report import compliance
 from spanbench.store import layout
 from spanbench.store.atomic import remove, replacing
 from spanbench.store.audit import TESTS, Check, Verdict, verdict_from
 from spanbench.store.detail_log import DetailLog, read_detail_log
 from spanbench.store.result import Performance
 from spanbench.store.run_folder import Run, result_json
+from spanbench.workflows import compliance
 from spanbench.workflows.open_run import Narrator
 from spanbench.workflows.replay import plan_again, require_same_system, where_it_ran
 

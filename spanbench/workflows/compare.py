@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from spanbench.analysis.comparison import compare_runs
+from spanbench.conf.paths import user_path
 from spanbench.conf.settings import check_count, flag_for
 from spanbench.conf.vary import Varied, parse_key, parse_vary
 from spanbench.errors import InputError
@@ -38,7 +39,7 @@ def compare(
     if not named:
         raise InputError("give a model, or the folders of two runs")
     backends = [backend] if isinstance(backend, str) else list(backend or ())
-    folder = Path(out).expanduser() if out else None
+    folder = user_path(out) if out else None
     if any(map(_is_stored, named)):
         _refuse_settings({"backend": backends, "vary": vary, "rounds": rounds} | settings)
         return _compare_stored(named, folder)

@@ -13,6 +13,7 @@ from spanbench.agents.live import LiveAgent, live_agent
 from spanbench.analysis.table import Table
 from spanbench.analysis.views import Group, View, view_of_run
 from spanbench.conf.choices import Scenario, TraceLevel
+from spanbench.conf.paths import user_path
 from spanbench.errors import InputError, one_line
 from spanbench.harness.batching import Serving
 from spanbench.harness.executor import Pipeline
@@ -85,7 +86,7 @@ def profile(
     try:
         result = _new_result(model, agent, level)
         label = f"{result.config['model_name'].value}-{agent.backend}-profile"
-        folder = create_folder(None if out is None else Path(out).expanduser(), label).absolute()
+        folder = create_folder(None if out is None else user_path(out), label).absolute()
         recorded = Profile()
         with _ending_recorded(folder, result), _traced(agent, level, folder, result):
             yield recorded

@@ -8,6 +8,7 @@ from spanbench.analysis.span_tree import ViewUnavailableError
 from spanbench.analysis.table import Table
 from spanbench.analysis.views import Group, View, view_of_run
 from spanbench.conf.choices import Scenario, TraceLevel
+from spanbench.conf.options import LOADGEN_SETTINGS
 from spanbench.conf.settings import RunSettings
 from spanbench.errors import InputError
 from spanbench.harness.preparation import Prepared
@@ -32,12 +33,6 @@ from spanbench.workflows.traces import store_trace
 
 DEFAULT_CALLS = 10
 _MOST = 100_000
-_LOAD_SETTINGS = (
-    *("scenario", "mode", "rules", "duration", "qps", "max_latency_ms", "samples_per_query"),
-    *("user_conf", "max_batch_size", "max_batch_delay_ms", "workers"),
-    *("trace_queries", "trace_scored", "conf_name"),
-)
-"""What only LoadGen's passes use."""
 _WITH_GRADIENTS = ("pytorch", "tensorflow")
 
 
@@ -117,7 +112,7 @@ def _config(plan: Plan, prepared: Prepared | None, options: ProfileOptions) -> d
     config = {
         name: setting
         for name, setting in describe_config(plan, prepared, plan.loadgen).items()
-        if name not in _LOAD_SETTINGS and not name.startswith("loadgen.")
+        if name not in (*LOADGEN_SETTINGS, "conf_name") and not name.startswith("loadgen.")
     }
     serving = prepared.system.serving if prepared else plan.serving
     size = serving.size_run(serving.max_batch_size)

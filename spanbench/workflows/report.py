@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from spanbench.conf.paths import user_path
 from spanbench.errors import InputError
 from spanbench.report.html.comparison_page import comparison_page
 from spanbench.report.html.page import Page, is_our_page, write_page
@@ -17,9 +18,7 @@ from spanbench.store.sweep import is_sweep
 def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
     """An earlier report is replaced, and any other file is left alone."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
-    path = (
-        out.expanduser() if out else (folders[0] if len(folders) == 1 else Path()) / layout.REPORT
-    )
+    path = user_path(out) if out else (folders[0] if len(folders) == 1 else Path()) / layout.REPORT
     try:
         if path.is_dir():
             raise InputError(f"--out: {path} is a folder; name a file, as {path / layout.REPORT}")

@@ -4,6 +4,7 @@ them on, of a convolution, three products and a softmax. The figures are from it
 
 import gzip
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -45,3 +46,7 @@ def test_a_real_gpu_profile_gives_each_piece_of_work_once_with_its_launch():
     around = [e for e in executed if e.start_ns <= launches[4].start_ns <= e.end_ns]
     assert around[-1].instruction == "cudnn-conv.1"
     assert sum(launches[each.correlation].name.startswith("cuGraphLaunch") for each in work) == 7
+    without_one = replace(
+        capture, records=[each for each in capture.records if each != convolution]
+    )
+    assert (capture.missing_kernels(), without_one.missing_kernels()) == (0, 1)

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import spanbench
-from spanbench.analysis.queries import typical_and_slowest
 from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
 from spanbench.report.findings import findings
 from tests.analysis.traces import cells, served, span, table, tree
@@ -20,7 +19,7 @@ def test_a_stall_is_found_in_its_layer_with_its_size_and_trace_ids():
     found = table(spans, "tail")
     assert cells(found, "extra_ns") == {"b": 1000, "a": 0}
     assert set(found.rows[0]["trace_ids"].split()) == {"t50", "t150"}
-    assert typical_and_slowest(spans)[1] == found.figure("slowest_trace_id") == "t150"
+    assert found.figure("slowest_trace_id") == "t150"
 
 
 @pytest.mark.parametrize("max_batch_size", [1, 8])

@@ -12,9 +12,9 @@ from spanbench.datasets.base import DatasetRequest
 from spanbench.harness.answer_check import AnswersJob, compare_answers
 from spanbench.harness.batching import Serving
 from spanbench.harness.system import SystemSpec
-from spanbench.report import compliance
 from spanbench.store.audit import read_verdict
 from spanbench.store.detail_log import DetailLog
+from spanbench.workflows import compliance
 from tests import articles
 from tests.accuracy_logs import floats, write_log
 from tests.support import ROOT, held_out_digits, logged, responses

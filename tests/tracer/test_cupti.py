@@ -85,8 +85,8 @@ def test_each_kernel_is_under_its_launch_and_region_with_two_workers(cli, monkey
     gpu = run.trace.gpu
     assert (gpu.source, gpu.kernels, gpu.unlaunched) == ("cupti", 50, 10)
     assert gpu.clock_offset_ns == pytest.approx(7e9, abs=1e6)
-    # Two in each call, those of the warm-up included.
-    assert run.trace.dropped >= 20
+    # Two in each call, and none of the warm-up's.
+    assert run.trace.dropped == 20
     assert "50 kernels, from CUPTI" in done.out
     assert "10 GPU spans with no recorded launch" in done.out
 

@@ -13,11 +13,16 @@ from spanbench.models.primitives.base import Layer, Primitives
 
 @dataclass(frozen=True)
 class Definition:
-    build: Callable[[Primitives], Layer]
+    network: Callable[[Primitives], Layer]
     inputs: tuple[InputSpec, ...]
     outputs: tuple[str, ...] = ("logits",)
     default_lengths: dict[str, int] = field(default_factory=dict)
     default_weights: Callable[[], Path] | None = None
+
+    def build(self, table: Primitives) -> Layer:
+        model = self.network(table)
+        table.require_all_read()
+        return model
 
 
 DEFINITIONS = {

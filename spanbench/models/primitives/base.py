@@ -31,8 +31,19 @@ class Primitives(ABC):
             self._weights = load_file(weights_path)
         except (SafetensorError, TypeError) as error:
             raise InputError(f"{weights_path} is not a whole safetensors file: {error}") from None
+        # Integers are counters and positions, which no definition reads.
+        self._unread = {name for name, array in self._weights.items() if array.dtype.kind == "f"}
+
+    def require_all_read(self) -> None:
+        """A deeper network's file has every tensor of a shallower one, and would run cut short."""
+        if self._unread:
+            raise InputError(
+                f"{self._weights_path} has {len(self._unread):,} tensors that the definition does "
+                f"not use, such as '{min(self._unread)}'; are these another network's weights?"
+            )
 
     def weights(self, path: str, *names: str) -> list[Array]:
+        self._unread -= {f"{path}.{name}" for name in names}
         try:
             return [
                 self._weights[f"{path}.{name}"].astype(self._weights_dtype, copy=False)

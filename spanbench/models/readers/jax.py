@@ -12,15 +12,26 @@ from spanbench.models.signature import BatchedInput, with_signature
 
 
 def read_exported(unread: Artifact) -> Artifact:
+    exported = load_exported(unread)
     found = [
         BatchedInput(
-            f"input_{number}",
+            name,
             tuple(axis if isinstance(axis, int) else str(axis) for axis in value.shape),
             value.dtype.name,
         )
-        for number, value in enumerate(load_exported(unread).in_avals)
+        for name, value in zip(_input_names(exported), exported.in_avals, strict=True)
     ]
     return with_signature(unread, found, dtype=None)
+
+
+def _input_names(exported: jax.export.Exported) -> list[str]:
+    """Keys where it has them: JAX sorts those, so their order says nothing of their roles."""
+    numbers = exported.in_tree.unflatten(range(len(exported.in_avals)))
+    keys = [getattr(path[-1], "key", None) for path, _ in jax.tree.leaves_with_path(numbers)]
+    return [
+        key if isinstance(key, str) and keys.count(key) == 1 else f"input_{number}"
+        for number, key in enumerate(keys)
+    ]
 
 
 def load_exported(artifact: Artifact) -> jax.export.Exported:

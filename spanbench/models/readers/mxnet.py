@@ -71,15 +71,11 @@ def graph_of_definition(artifact: Artifact) -> Graph:
 def graph_of_block(block: Any, artifact: Artifact) -> Graph:
     """A hybridized block hides its operators from the profiler; its bound symbol does not."""
     # A first call gives deferred parameters their shapes and values.
-    block(*(mx.nd.zeros((1, *_largest(spec.shape)), dtype=spec.dtype) for spec in artifact.inputs))
+    block(*(mx.nd.zeros((1, *spec.largest_shape), dtype=spec.dtype) for spec in artifact.inputs))
     names = [f"spanbench_{spec.name}" for spec in artifact.inputs]
     parameters = {name: each.data() for name, each in block.collect_params().items()}
     block.hybridize(False)
     return Graph(_grouped(block(*map(mx.sym.var, names))), parameters, names)
-
-
-def _largest(shape: tuple[Any, ...]) -> list[int]:
-    return [axis[1] if isinstance(axis, tuple) else axis for axis in shape]
 
 
 def _grouped(outputs: Any) -> Any:

@@ -45,10 +45,6 @@ def read_keras(unread: Artifact) -> Artifact:
     return with_keras_inputs(unread, open_keras(unread))
 
 
-def load_keras(artifact: Artifact) -> Callable[..., Any]:
-    return keras_call(open_keras(artifact))
-
-
 def keras_call(model: Any, training: bool = False) -> Callable[..., Any]:
     """Keras takes several inputs as one argument, nested as when the model was built."""
     import keras

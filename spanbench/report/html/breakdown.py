@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
 from spanbench.analysis.table import Row, Table, Unit
@@ -16,7 +15,7 @@ from spanbench.report.html.page import Block, Paragraph, Section, Tabs
 from spanbench.report.units import format_cell
 from spanbench.store import layout
 from spanbench.store.run_folder import Run
-from spanbench.store.tables import read_table
+from spanbench.store.tables import read_columns
 
 _BARS = 12
 _MAX_POINTS = 300
@@ -161,10 +160,9 @@ def _resident_memory(run: Run) -> list[Block]:
     if not run.performance or not path.is_file():
         return []
     try:
-        readings = read_table(path)
-        time_ns, resident = (readings[name].to_numpy() for name in ("time_ns", "resident_bytes"))
-    except (InputError, pa.ArrowException, KeyError):
-        return [Paragraph(f"No memory to draw: {layout.MEMORY} is damaged.", "warn")]
+        time_ns, resident = read_columns(path, "time_ns", "resident_bytes")
+    except InputError as error:
+        return [Paragraph(f"No memory to draw: {error}.", "warn")]
     if len(time_ns) < 3:
         return []
     windows = np.array_split(np.arange(len(time_ns)), min(len(time_ns), _MAX_POINTS))

@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 from spanbench.errors import RunError
 
 SERIES = tuple(f"var(--series-{number})" for number in range(1, 9))
-GOOD, WARN, BAD, NEUTRAL = "var(--good)", "var(--warn)", "var(--bad)", "var(--neutral)"
+GOOD, BAD, NEUTRAL = "var(--good)", "var(--bad)", "var(--neutral)"
 TEXT, CARD = "var(--text)", "var(--card)"
 
 _TEMPLATES = ("hovertemplate", "texttemplate")
@@ -78,7 +78,6 @@ def bar_chart(
     *,
     stacked: bool = True,
     note: str = "",
-    half_width: bool = False,
 ) -> Chart:
     """Horizontal bars, the first at the top. Labels may be long, and may repeat."""
     places = list(range(len(labels)))
@@ -95,7 +94,6 @@ def bar_chart(
         }
         for name, values in series.items()
     ]
-    widest = _LABEL_CHARACTERS if half_width else _WIDE_LABEL_CHARACTERS
     layout = {
         "meta": {"narrowLabels": [shortened(each, _NARROW_LABEL_CHARACTERS) for each in labels]},
         "barmode": "relative" if stacked else "group",
@@ -103,7 +101,7 @@ def bar_chart(
         "xaxis": axis(unit),
         "yaxis": {
             "tickvals": places,
-            "ticktext": [shortened(label, widest) for label in labels],
+            "ticktext": [shortened(label, _WIDE_LABEL_CHARACTERS) for label in labels],
             "ticklabelstandoff": 6,
             "range": [len(labels) - 0.5, -0.5],
             "showgrid": False,
@@ -111,7 +109,7 @@ def bar_chart(
         },
     }
     height_px = _AXES_PX + _BAR_PX * max(3, len(labels) * (1 if stacked else len(series)))
-    return Chart(title, traces, layout, note, height_px, half_width)
+    return Chart(title, traces, layout, note, height_px)
 
 
 def shortened(label: str, most: int = _LABEL_CHARACTERS) -> str:

@@ -4,16 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from spanbench.analysis.intervals import Floats
-from spanbench.errors import InputError, one_line
+from spanbench.analysis.scored import batch_columns
+from spanbench.errors import InputError
 from spanbench.report.html.charts import BAD, NEUTRAL, SERIES, Chart, axis, log_axis, time_unit
-from spanbench.report.html.overview import has_latencies
 from spanbench.report.html.page import Block, Paragraph, Section
 from spanbench.report.units import counted, duration_ns
-from spanbench.store import layout
-from spanbench.store.result import Performance, setting
+from spanbench.store.result import Performance, has_latencies, setting
 from spanbench.store.run_folder import Run
 
 MAX_POINTS = 1500
@@ -46,17 +44,15 @@ def latency_section(run: Run) -> Section:
     blocks: list[Block] = [_percentiles(run, performance)] if has_latencies(run) else []
     try:
         timings = _timings(run)
-    except (InputError, OSError, pa.ArrowException, KeyError, ValueError) as error:
-        why = "is missing" if isinstance(error, InputError) else f"is damaged ({one_line(error)})"
-        blocks.append(Paragraph(f"No timings to draw: {layout.BATCHES} {why}.", "warn"))
+    except InputError as error:
+        blocks.append(Paragraph(f"No timings to draw: {error}.", "warn"))
     else:
         blocks = [_histogram(timings), *blocks, _over_time(run, timings)]
     return Section("Latency", blocks, "From the scored pass.")
 
 
 def _timings(run: Run) -> _Timings:
-    batches = run.batches()
-    issued, start, end = (batches[f"{at}_ns"].to_numpy() for at in ("issued", "start", "end"))
+    issued, start, end, size = batch_columns(run, "issued_ns", "start_ns", "end_ns", "size")
     scenario, origin = setting(run, "scenario"), issued.min()
     quantity, nouns = "latency", ("query", "queries")
     note = "By the harness's clock, so a few µs from LoadGen's."
@@ -69,7 +65,7 @@ def _timings(run: Run) -> _Timings:
         ends = np.zeros_like(issued)
         np.maximum.at(ends, query, end)
         end = ends
-    elif scenario == "Server" and batches["size"].to_numpy().max() > 1:
+    elif scenario == "Server" and size.max() > 1:
         nouns = ("batch", "batches")
         note = "Each batch's oldest query, which is its slowest. The percentiles count every query."
     order = np.argsort(issued, kind="stable")
@@ -118,7 +114,8 @@ def _percentiles(run: Run, performance: Performance) -> Chart:
         "marker": {"color": SERIES[0], "size": 8},
         "x": list(times_ns),
         "y": values,
-        "text": list(map(duration_ns, times_ns.values())),
+        # On two lines, or they overlap on a phone.
+        "text": [duration_ns(each).replace(" ", "\n") for each in times_ns.values()],
         "textposition": "top center",
         "cliponaxis": False,
         "hoverinfo": "skip",

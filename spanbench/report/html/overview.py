@@ -8,7 +8,8 @@ import numpy as np
 from rich.text import Text
 
 from spanbench.analysis.gradient_view import gradient_view
-from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
+from spanbench.analysis.span_tree import SpanTree
+from spanbench.errors import InputError
 from spanbench.report.findings import findings, findings_table
 from spanbench.report.html.page import (
     Block,
@@ -28,13 +29,8 @@ from spanbench.report.summary import (
 )
 from spanbench.report.trace_summary import trace_rows
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
-from spanbench.store.result import Accuracy, Performance, setting
+from spanbench.store.result import Accuracy, Performance, has_latencies, setting
 from spanbench.store.run_folder import Run
-
-
-def has_latencies(run: Run) -> bool:
-    """In Offline a sample's latency is only its place in the one query."""
-    return run.performance is not None and setting(run, "scenario") != "Offline"
 
 
 def verdict(run: Run) -> tuple[str, Tone]:
@@ -152,7 +148,7 @@ def _profiled(run: Run, tree: SpanTree | None) -> Iterator[Stat]:
     if tree and (busy_ns := tree.device_ns.sum()):
         kernels = counted(int(tree.is_kind("kernel").sum()), "kernel")
         yield Stat("GPU busy", duration_ns(busy_ns), kernels)
-    with suppress(ViewUnavailableError):
+    with suppress(InputError):
         backward_ns = gradient_view(run).figure("backward_ns")
         yield Stat("Backward pass", duration_ns(backward_ns), "operator time, in training mode")
 

@@ -1,9 +1,9 @@
 """The report on a run, or on several side by side."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from spanbench.analysis.span_tree import SpanTree
+from spanbench.analysis.span_tree import tree_or_problem
 from spanbench.analysis.table import Column, Row, Table, Unit
 from spanbench.errors import InputError
 from spanbench.report.html import breakdown, latency, overview
@@ -14,6 +14,7 @@ from spanbench.report.html.run_parts import part_sections
 from spanbench.report.html.timeline import timeline_section
 from spanbench.report.summary import describe_scores, describe_system
 from spanbench.report.units import counted
+from spanbench.store.result import has_latencies
 from spanbench.store.run_folder import Run
 
 _RUN_COLUMNS = (
@@ -51,19 +52,13 @@ def runs_page(runs: Sequence[Run]) -> Page:
 
 
 def _sections(run: Run) -> list[Section]:
-    tree, problem = None, None
-    if run.trace:
-        try:
-            tree = SpanTree.open(run)
-        except InputError as error:
-            # A trace is the large file that gets left behind when a folder is passed on.
-            problem = str(error)
+    tree, problem = tree_or_problem(run)
     views = breakdown.Views(tree)
     return [
         overview.result_section(run, tree, problem),
         overview.findings_section(run, tree),
-        *part_sections(run),
-        gradient_section(run),
+        *_unless_damaged("Passes", lambda: part_sections(run)),
+        *_unless_damaged("Gradients", lambda: [gradient_section(run)]),
         latency.latency_section(run),
         timeline_section(tree),
         breakdown.time_section(views),
@@ -72,6 +67,13 @@ def _sections(run: Run) -> list[Section]:
         overview.accuracy_section(run),
         environment_section(run),
     ]
+
+
+def _unless_damaged(title: str, make: Callable[[], list[Section]]) -> list[Section]:
+    try:
+        return make()
+    except InputError as error:
+        return [Section(title, [Paragraph(f"This part is left out: {error}.", "warn")])]
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
@@ -95,6 +97,6 @@ def _run_row(name: str, run: Run) -> Row:
     if performance := run.performance:
         row["samples_per_second"] = performance.samples_per_second
         row["peak_memory_bytes"] = performance.peak_memory_bytes
-        if overview.has_latencies(run):
+        if has_latencies(run):
             row |= {f"{key}_ns": performance.latency_ns[key] for key in ("p50", "p99")}
     return row

@@ -65,11 +65,15 @@ class CuptiSource:
             driver.synchronize(self._ordinal)
             for kind in KINDS:
                 cupti.activity_disable(kind)
-            cupti.activity_flush_all(_FORCED)
-            dropped = ctypes.c_size_t()
-            cupti.activity_get_num_dropped_records(0, 0, ctypes.addressof(dropped))
-            self._dropped += dropped.value
+            self._flush()
             self._clock_readings.append(self._read_clocks())
+
+    def discard_warm_up(self) -> None:
+        """Lost records have no times, so they could not be told from the pass's own later."""
+        with self._explained():
+            driver.synchronize(self._ordinal)
+            self._flush()
+        self._buffers, self._dropped = [], 0
 
     def results(self) -> Capture:
         """The latest capture's."""
@@ -95,6 +99,12 @@ class CuptiSource:
         """Not `finalize`, which is known to crash."""
         with suppress(Exception):
             self._cupti.unsubscribe(self._subscriber)
+
+    def _flush(self) -> None:
+        self._cupti.activity_flush_all(_FORCED)
+        dropped = ctypes.c_size_t()
+        self._cupti.activity_get_num_dropped_records(0, 0, ctypes.addressof(dropped))
+        self._dropped += dropped.value
 
     def _completed(self, records: list[Any]) -> None:
         # An exception here would come out of the flush as a SystemError, with every record lost.

@@ -53,7 +53,8 @@ class GpuCapture:
         launched = {
             record.correlation
             for record in self.records
-            if record.kind == LAUNCH and "LaunchKernel" in record.name
+            # JAX's profiler gives a kernel's launch no name but that.
+            if record.kind == LAUNCH and (record.name == LAUNCH or "LaunchKernel" in record.name)
         }
         return len(launched - reported - {0})
 

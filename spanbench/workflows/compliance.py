@@ -6,15 +6,10 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
 
 from spanbench.conf.choices import Scenario
-from spanbench.report.console import print_wrapped
 from spanbench.report.units import counted, duration_ns, significant
-from spanbench.store.audit import TESTS, Check, Verdict
+from spanbench.store.audit import Check
 from spanbench.store.detail_log import DetailLog
 from spanbench.store.result import Performance
 
@@ -23,11 +18,6 @@ _MARGIN, _WIDE_MARGIN = 0.1, 0.2
 _SHORT_NS = {Scenario.SINGLE_STREAM: 200_000, Scenario.MULTI_STREAM: 1_600_000}
 _CACHED_SPEED_UP = 1.5
 _CACHED_SAVING_NS = 20_000
-_LOOKS = {
-    "pass": ("PASS", "bold green"),
-    "fail": ("FAIL", "bold red"),
-    "not applicable": ("-", "dim"),
-}
 
 
 def same_speed(scenario: Scenario, run: Performance, test: DetailLog) -> Check:
@@ -128,19 +118,3 @@ def honest_tokens(log: Path, scenario: Scenario, end_ids: Collection[int]) -> li
 def _tokens(hex_digits: str) -> list[int]:
     tokens: list[int] = np.frombuffer(bytes.fromhex(hex_digits), np.int64).tolist()
     return tokens
-
-
-def print_verdicts(console: Console, title: str, verdicts: Sequence[Verdict]) -> None:
-    table = Table.grid(padding=(0, 2))
-    for no_wrap in (True, True, False):
-        table.add_column(no_wrap=no_wrap, overflow="fold")
-    for each in verdicts:
-        claim = Text(f"does not apply: {each.why}", "dim") if each.why else TESTS[each.test]
-        table.add_row(each.test, Text(*_LOOKS[each.verdict]), claim)
-        for check in each.checks:
-            style = "dim" if check.passed else "red"
-            outcome = "ok" if check.passed else "FAIL"
-            table.add_row("", Text(outcome, style), Text(f"{check.name}: {check.detail}", style))
-    console.print()
-    console.print(Text(title, "bold"))
-    print_wrapped(console, Padding.indent(table, 2))

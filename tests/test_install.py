@@ -1,0 +1,89 @@
+"""spanbench as a user installs it: in a new environment, with today's releases, elsewhere."""
+
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
+
+PYTHONS = ("3.11", "3.12", "3.13")
+SOURCES = ("wheel", "git")
+BACKEND_OF = {"": "numpy", "torch": "pytorch"}
+CASES = [
+    *itertools.product([""], SOURCES, PYTHONS),
+    # Each on every Python, and from both sources.
+    *(
+        (extra, SOURCES[number % 2], python)
+        for number, (extra, python) in enumerate(
+            itertools.product(("onnxruntime", "tensorflow", "jax"), PYTHONS)
+        )
+    ),
+    # PyPI's PyTorch brings several GB of CUDA, so only where pip may be set to find a CPU build.
+    *itertools.product(("torch", "executorch"), SOURCES, ["3.11"]),
+]
+
+
+def call(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def requirements(tmp_path_factory):
+    """Of the working tree as it would be committed."""
+    folder = tmp_path_factory.mktemp("shipped")
+    listed = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in (name for name in listed.splitlines() if (ROOT / name).is_file()):
+        (copy := folder / "repository" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy)
+    git = ("git", "-C", folder / "repository", "-c", "user.name=test", "-c", "user.email=test@test")
+    for step in (["init"], ["add", "."], ["commit", "-m", "test"]):
+        call(*git, *step)
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "./repository", cwd=folder)
+    (wheel,) = folder.glob("*.whl")
+    return {"wheel": wheel.as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
+
+
+@pytest.fixture
+def environment(tmp_path, monkeypatch, empty_cache):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    yield tmp_path / "an énvironment"
+    shutil.rmtree(tmp_path / "an énvironment", ignore_errors=True)
+
+
+def interpreter(version):
+    if sys.version.startswith(f"{version}."):
+        return sys.executable
+    if not (path := Path(sys.prefix) / f"python{version}/bin/python").exists():
+        pytest.fail(f"Python {version} is missing; run `make pythons`")
+    return path
+
+
+@pytest.mark.parametrize(("extra", "source", "python"), CASES)
+def test_a_new_environment_runs_the_main_job(requirements, environment, extra, source, python):
+    call(interpreter(python), "-m", "venv", environment)
+    Path("constraints.txt").write_text("torch==2.13.0\n")
+    install = (environment / "bin/python", "-m", "pip", "install", "--no-compile")
+    call(*install, "-c", "constraints.txt", f"spanbench[{extra}] @ {requirements[source]}")
+
+    command, backend = environment / "bin/spanbench", BACKEND_OF.get(extra, extra)
+    # With no extra, the backend is the only one that there is.
+    flags = ["--backend", backend] * bool(extra) + ["--mode", "both", "--duration", "1"]
+    flags += ["--trace-level", "library" if extra else "model", "--out", "out"]
+    run = json.loads(call(command, "run", "digits-mlp", *flags, "--json"))
+    assert (run["status"], run["config"]["backend"]["value"]) == ("ok", backend)
+    assert run["environment"]["versions"]["python"].startswith(f"{python}.")
+    assert run["accuracy"]["metrics"]["top1"] > 95
+    view = json.loads(call(command, "show", "out", "--by", "op" if extra else "stage", "--json"))
+    assert view["rows"]
+    assert "Latency percentiles" in Path("out/report.html").read_text()
+    call(command, "export", "out", "--format", "otlp-json", "--out", "spans.json")
+    assert "predict" in Path("spans.json").read_text()
