@@ -7,12 +7,15 @@ from rich.table import Table
 from benchmarks.agent_overhead import agents
 from benchmarks.comparisons import compare_controls, compare_planted
 from benchmarks.harness_overhead import offline, single_stream
+from benchmarks.large_accuracy import large_accuracy
 from benchmarks.layer_tracing import layer_tracing
 from benchmarks.log_scoring import log_scoring
 from benchmarks.operator_tracing import operator_tracing
 from benchmarks.peak_rate import peak_rate
+from benchmarks.server_limits import server_memory, server_peak
 from benchmarks.show_scaling import show_scaling
 from benchmarks.span_volume import million_spans
+from benchmarks.start_up import start_up
 from spanbench.errors import unknown_name
 from spanbench.report.console import make_console
 from spanbench.workflows.environment import describe_environment
@@ -20,9 +23,9 @@ from spanbench.workflows.environment import describe_environment
 BENCHMARKS = {
     each.__name__: each
     for each in (
-        *(single_stream, offline, agents),
+        *(start_up, single_stream, offline, server_peak, agents),
         *(layer_tracing, operator_tracing, million_spans),
-        *(log_scoring, show_scaling),
+        *(log_scoring, show_scaling, large_accuracy, server_memory),
         *(compare_controls, compare_planted, peak_rate),
     )
 }

@@ -13,3 +13,8 @@ class Check(Row):
     @property
     def verdict(self) -> str:
         return f"{self.target}: {'met' if self.met else 'MISSED'}"
+
+
+def size_check(name: str, size_bytes: float, limit_mb: int) -> Check:
+    figure = f"{size_bytes / 1e6:.3g} MB" if size_bytes < 1e9 else f"{size_bytes / 1e9:.2f} GB"
+    return Check(name, figure, target=f"under {limit_mb:,} MB", met=size_bytes < limit_mb * 1e6)

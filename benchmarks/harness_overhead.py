@@ -1,18 +1,21 @@
 """What the harness adds to a model that does nothing, through `run`'s ordinary path."""
 
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import spanbench
+from benchmarks.bare_loadgen import run_bare
 from benchmarks.rounds import Rounds, Row
 
 ROUNDS = 11
 DO_NOTHING = f"{Path(__file__).with_name('models.py')}:do_nothing"
 BARE, CONTROL = "bare callback", "bare callback again (A/A)"
+_BARE_TESTS = {
+    "SingleStream": (200_000, "result_50.00_percentile_latency_ns"),
+    "Offline": (500_000, "result_samples_per_second"),
+}
 
 
 def single_stream() -> list[Row]:
@@ -22,7 +25,7 @@ def single_stream() -> list[Row]:
         "3x224x224": _ours("SingleStream", inputs="x:3x224x224:float32"),
         "64 floats, with an arg-max": _ours("SingleStream", dataset="digits"),
     }
-    return _beside_bare("SingleStream", ours, lambda ns: f"{ns / 1000:.2f} µs", at_most=3)
+    return _beside_bare("SingleStream", ours, lambda ns: f"{ns / 1000:.2f} µs", at_most=2)
 
 
 def offline() -> list[Row]:
@@ -41,20 +44,12 @@ def _beside_bare(
     **target: float,
 ) -> list[Row]:
     rounds = Rounds({BARE: _bare(scenario), CONTROL: _bare(scenario)} | ours, ROUNDS)
-    return [
-        Row(
-            name,
-            show(rounds.median(name)),
-            None if name == BARE else rounds.ratio(name, BARE),
-            **(target if name in ours else {}),
-        )
-        for name in rounds.readings
-    ]
+    return rounds.rows(BARE, show, ours, **target)
 
 
 def _bare(scenario: str) -> Callable[[], float]:
-    command = [sys.executable, "-m", "benchmarks.bare_loadgen", scenario]
-    return lambda: float(subprocess.check_output(command))
+    count, key = _BARE_TESTS[scenario]
+    return lambda: run_bare(scenario, min_duration_ms=0, min_query_count=count)[key]
 
 
 def _ours(scenario: str, **settings: Any) -> Callable[[], float]:

@@ -69,5 +69,5 @@ def _traced_run(number: int) -> Row:
         f"spanbench, run {number}",
         f"{kinds.count('layer') / kinds.count('predict'):g} spans a call",
         Ratio(cost.ratio, cost.low, cost.high, cost.pairs),
-        at_most=1.05,
+        at_most=1.02,
     )

@@ -13,18 +13,18 @@ from time import perf_counter
 import nibabel
 import numpy as np
 
+from benchmarks.checks import size_check
 from benchmarks.rounds import Rounds, Row
 from spanbench.datasets.brats import CLASS_COUNT, VOLUME_SHAPE
 from spanbench.datasets.brats_cases import MODALITIES
 from spanbench.harness.timed_pass import peak_memory_bytes
 from spanbench.report.progress import ProgressDisplay
-from spanbench.tracer.overhead import Ratio
 from spanbench.workflows.score import ScoreRequest, score_accuracy_log
 
 ROUNDS = 6
 SMALL_CASES, LARGE_CASES = 2, 20
 """Each is 128 MB of hex."""
-MEMORY_LIMIT_BYTES = 1e9
+MEMORY_LIMIT_MB = 1000
 _SCAN_SHAPE = (240, 240, 155)
 _BRAIN = np.s_[50:190, 35:205, 7:147]
 
@@ -48,7 +48,6 @@ def log_scoring() -> list[Row]:
         logs = {"small": small, "control": small, "large": large}
         rounds = Rounds({name: contender(log) for name, log in logs.items()}, ROUNDS)
         small_gb, large_gb = (log.stat().st_size / 1e9 for log in (small, large))
-    share = max(peaks_bytes) / MEMORY_LIMIT_BYTES
     return [
         Row(
             f"{small_gb:.2f} GB (A/A)",
@@ -61,12 +60,7 @@ def log_scoring() -> list[Row]:
             rounds.ratio("large", "small"),
             at_most=1.2,
         ),
-        Row(
-            "its peak memory, over 1 GB",
-            f"{share * 1000:.0f} MB",
-            Ratio(share, min(peaks_bytes) / MEMORY_LIMIT_BYTES, share, ROUNDS),
-            at_most=1,
-        ),
+        size_check("its peak memory", max(peaks_bytes), MEMORY_LIMIT_MB),
     ]
 
 

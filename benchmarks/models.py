@@ -13,6 +13,11 @@ def do_nothing() -> Callable[[Any], Any]:
     return lambda x: by_batch_size[len(x)]
 
 
+def strongest_colour() -> Callable[[Any], Any]:
+    """Class 0, 1 or 2, by an image's middle pixel."""
+    return lambda images: images[:, :, 112, 112].argmax(1)
+
+
 def small_gpt2() -> Any:
     from transformers import GPT2Config, GPT2Model
 

@@ -4,7 +4,7 @@ import os
 import random
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from spanbench.harness.board import Board, create_board
@@ -50,6 +50,19 @@ class Rounds:
     def ratio(self, name: str, baseline: str) -> Ratio:
         pairs = zip(self.readings[name], self.readings[baseline], strict=True)
         return median_with_interval([reading / base for reading, base in pairs])
+
+    def rows(
+        self, baseline: str, show: Callable[[float], str], judged: Container[str], **target: float
+    ) -> list[Row]:
+        return [
+            Row(
+                name,
+                show(self.median(name)),
+                None if name == baseline else self.ratio(name, baseline),
+                **(target if name in judged else {}),
+            )
+            for name in self.readings
+        ]
 
 
 def silent_link() -> Link:

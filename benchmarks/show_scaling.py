@@ -20,17 +20,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import spanbench
+from benchmarks.checks import size_check
 from benchmarks.rounds import Rounds, Row
-from benchmarks.span_volume import MEMORY_LIMIT_BYTES
+from benchmarks.span_volume import MEMORY_LIMIT_MB
 from spanbench.harness.timed_pass import peak_memory_bytes
 from spanbench.store import layout
 from spanbench.store.run_folder import Run, write_result
 from spanbench.store.tables import write_table
-from spanbench.tracer.overhead import Ratio
 
 ROUNDS = 7
 SPANS = 1_000_000
-REPORT_LIMIT_BYTES = 10e6
+REPORT_LIMIT_MB = 10
 LINEAR = 1.5
 """What a span may cost in the larger trace: sorting and cache misses grow a little faster."""
 
@@ -54,7 +54,7 @@ def show_scaling() -> list[Row]:
         rounds = Rounds({name: seconds_a_million(run) for name, run in runs.items()}, ROUNDS)
         many_queries = _repeated(shallow, SPANS)
         limited = [
-            ("peak memory, over 1 GB", max(peaks_bytes)),
+            ("peak memory", max(peaks_bytes)),
             ("the same with 5 spans a query", _measured("show", many_queries.folder)[1]),
         ]
         report_bytes = []
@@ -73,14 +73,9 @@ def show_scaling() -> list[Row]:
             rounds.ratio("large", "small"),
             at_most=LINEAR,
         ),
-        *(_under(name, size_bytes, MEMORY_LIMIT_BYTES) for name, size_bytes in limited),
-        _under("the larger report, over 10 MB", max(report_bytes), REPORT_LIMIT_BYTES),
+        *(size_check(name, size_bytes, MEMORY_LIMIT_MB) for name, size_bytes in limited),
+        size_check("the larger report", max(report_bytes), REPORT_LIMIT_MB),
     ]
-
-
-def _under(name: str, size_bytes: float, limit_bytes: float) -> Row:
-    share = size_bytes / limit_bytes
-    return Row(name, f"{size_bytes / 1e6:.1f} MB", Ratio(share, share, share, 1), at_most=1)
 
 
 def _real_run(scratch: Path, level: str) -> Run:

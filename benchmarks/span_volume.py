@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 
+from benchmarks.checks import size_check
 from benchmarks.rounds import Rounds, Row
 from spanbench.harness.timed_pass import peak_memory_bytes
 from spanbench.store.tables import write_table
-from spanbench.tracer.overhead import Ratio
 from spanbench.tracer.recorder import Recorder
 from spanbench.tracer.recording import Recording, Site
 from spanbench.tracer.spans import build_spans
@@ -23,7 +23,7 @@ LAYERS = 98
 """With its query and its batch, a trace has 100 spans."""
 SDK_TRACES = 500
 """The SDK's cost for each span is constant, and a million would take a minute a round."""
-MEMORY_LIMIT_BYTES = 1e9
+MEMORY_LIMIT_MB = 1000
 
 
 def million_spans() -> list[Row]:
@@ -42,7 +42,6 @@ def million_spans() -> list[Row]:
     rounds = Rounds(
         {"sdk": contender("sdk"), "control": contender("sdk"), "ours": contender("ours")}, ROUNDS
     )
-    share = max(peaks_bytes) / MEMORY_LIMIT_BYTES
     return [
         Row("SDK (A/A)", f"{rounds.median('sdk'):.1f} s", rounds.ratio("control", "sdk")),
         Row(
@@ -51,12 +50,7 @@ def million_spans() -> list[Row]:
             rounds.ratio("sdk", "ours"),
             at_least=10,
         ),
-        Row(
-            "its peak memory, over 1 GB",
-            f"{share * 1000:.0f} MB",
-            Ratio(share, min(peaks_bytes) / MEMORY_LIMIT_BYTES, share, ROUNDS),
-            at_most=1,
-        ),
+        size_check("its peak memory", max(peaks_bytes), MEMORY_LIMIT_MB),
     ]
 
 

@@ -124,3 +124,10 @@ def keras_mixed_precision():
     import keras
 
     return keras.Sequential([keras.Input((64,)), keras.layers.Dense(3, dtype="mixed_bfloat16")])
+
+
+def keras_with_activations():
+    import keras
+
+    layers = [keras.layers.Conv2D(8, 3, name="big"), keras.layers.ReLU(name="act")]
+    return keras.Sequential([keras.Input((8, 8, 4)), *layers], name="net")

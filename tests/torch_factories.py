@@ -46,3 +46,14 @@ def under_autocast():
 
 def quantised():
     return torch.ao.quantization.quantize_dynamic(nested(), {nn.Linear})
+
+
+class WithFunctionalRelu(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.big = torch.nn.Conv2d(16, 32, 7, padding=3)
+        self.side = torch.nn.Conv2d(16, 32, 1)
+        self.head = torch.nn.Linear(32, 16)
+
+    def forward(self, x):
+        return torch.relu(self.head(torch.relu(self.big(x) + self.side(x)).mean((2, 3))))

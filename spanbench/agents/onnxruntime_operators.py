@@ -5,6 +5,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -52,7 +53,7 @@ class OnnxRuntimeProfiler:
         self._session = None
         events = json.loads(path.read_bytes())
         path.unlink()
-        layers = OnnxLayers(self._model_path, str(self._scratch / "optimized.onnx"))
+        scopes = cache(OnnxLayers(self._model_path, str(self._scratch / "optimized.onnx")).scopes)
         runs: dict[int, list[dict[str, Any]]] = {}
         for event in events:
             if event["name"] == "model_run":
@@ -80,7 +81,7 @@ class OnnxRuntimeProfiler:
                         start_ns,
                         start_ns + event["dur"] * 1000,
                         call_ns,
-                        layers.scopes(node),
+                        scopes(node, event["args"]["op_name"]),
                         _attributes(node, event["args"]),
                     )
                 )

@@ -5,7 +5,7 @@ Its XPlane profiler stops reporting cheap operators once they are warm. This rep
 
 import re
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import time_ns
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from spanbench.agents.base import Predict
 from spanbench.datasets.base import Array
 from spanbench.models.tensorflow_import import tf
+from spanbench.tracer.fusion import GraphNode, main_member
 from spanbench.tracer.operators import Capture, Operator, scopes_of, shapes_text
 
 _NOT_WORK = ("Const", "NoOp", "_Arg", "_Retval")
@@ -22,8 +23,13 @@ _TYPE = re.compile(r" = (\w+)\(")
 
 
 class RunMetadataProfiler:
-    def __init__(self, traced_call: Callable[..., Any], layers: Container[str] | None) -> None:
-        self._call, self._layers = traced_call, layers
+    def __init__(
+        self,
+        traced_call: Callable[..., Any],
+        layers: Container[str] | None,
+        graph: Mapping[str, GraphNode],
+    ) -> None:
+        self._call, self._layers, self._graph = traced_call, layers, graph
         self._calls: list[tuple[int, int, Any]] = []
 
     @contextmanager
@@ -35,10 +41,12 @@ class RunMetadataProfiler:
         operators = []
         for thread, call_ns, buffer in self._calls:
             for device in tf.compat.v1.RunMetadata.FromString(buffer).step_stats.dev_stats:
+                ran = {node.node_name for node in device.node_stats}
                 for node in device.node_stats:
                     kind = found[1] if (found := _TYPE.search(node.timeline_label)) else "NoOp"
                     if kind not in _NOT_WORK:
-                        operators.append(self._operator(node, kind, thread, call_ns))
+                        member = main_member(kind, node.node_name, self._graph, ran)
+                        operators.append(self._operator(node, kind, member, thread, call_ns))
         return Capture(operators)
 
     def _predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -48,7 +56,7 @@ class RunMetadataProfiler:
         self._calls.append((threading.get_native_id(), call_ns, metadata.SerializeToString()))
         return [np.asarray(output) for output in outputs]
 
-    def _operator(self, node: Any, kind: str, thread: int, call_ns: int) -> Operator:
+    def _operator(self, node: Any, kind: str, member: str, thread: int, call_ns: int) -> Operator:
         tensors = [output.tensor_description for output in node.output]
         attributes = {
             "op.type": kind,
@@ -62,6 +70,6 @@ class RunMetadataProfiler:
             node.all_start_nanos + node.op_start_rel_nanos,
             node.all_start_nanos + node.op_end_rel_nanos,
             call_ns,
-            scopes_of(node.node_name.split("/")[:-1], self._layers),
+            scopes_of(member.split("/")[:-1], self._layers),
             tuple((key, value) for key, value in attributes.items() if value),
         )

@@ -1,6 +1,6 @@
 """The blocks of a model that make up a difference in time, side by side by layer path."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from statistics import geometric_mean
 
 import numpy as np
@@ -70,12 +70,18 @@ def _untraced_sample_ns(run: Run) -> float | None:
     return geometric_mean(rounds_ns) if rounds_ns else None
 
 
-def block_differences(times: Mapping[str, Times], one_model: bool) -> list[Block]:
-    """Blocks that add up to each contender's time, the largest difference from the first, first."""
+def block_differences(
+    times: Mapping[str, Times], one_model: bool, fuse_forward: Container[str] = ()
+) -> list[Block]:
+    """Blocks that add up to each contender's time, the largest difference from the first, first.
+
+    In the contenders of `fuse_forward`, a layer holds the time of those fused after it.
+    In the others, of those fused before it.
+    """
     sides = list(times.values())
     rows = _opened(_parts("", sides), sides)
     if one_model:
-        rows = _fused(rows, sides)
+        rows = _fused(rows, sides, [name in fuse_forward for name in times])
     rows.sort(key=lambda paths: _gap(paths[1], sides), reverse=True)
     if len(rows) > MAX_BLOCKS:
         rows[MAX_BLOCKS - 1 :] = [(REST, [p for _, paths in rows[MAX_BLOCKS - 1 :] for p in paths])]
@@ -103,21 +109,24 @@ def _opened(rows: list[_Row], sides: Sequence[Times]) -> list[_Row]:
         rows = opened
 
 
-def _fused(rows: Sequence[_Row], sides: Sequence[Times]) -> list[_Row]:
-    """A block that a compiler fused away is joined to the next, as fusions take their last name."""
-    joined: list[_Row] = []
-    waiting: list[_Row] = []
-    for name, paths in rows:
-        if name == OUTSIDE or name.endswith(_ITSELF):
-            joined.append((name, paths))
-            continue
-        waiting.append((name, paths))
-        if all(_total(paths, side) is not None for side in sides):
-            names = [each for each, _ in waiting]
-            together = " + ".join(names) if len(names) <= 3 else f"{names[0]} to {name}"
-            joined.append((together, [path for _, each in waiting for path in each]))
-            waiting = []
-    return joined + waiting
+def _fused(rows: Sequence[_Row], sides: Sequence[Times], forward: Sequence[bool]) -> list[_Row]:
+    """A block that a compiler fused away is joined to the one that holds its time."""
+    apart = [row for row in rows if row[0] == OUTSIDE or row[0].endswith(_ITSELF)]
+    groups: list[list[_Row]] = []
+    for row in (row for row in rows if row not in apart):
+        if not groups or all(
+            _total((row if is_forward else groups[-1][-1])[1], side) is not None
+            for side, is_forward in zip(sides, forward, strict=True)
+        ):
+            groups.append([])
+        groups[-1].append(row)
+    return [*map(_together, groups), *apart]
+
+
+def _together(rows: Sequence[_Row]) -> _Row:
+    names = [name for name, _ in rows]
+    name = " + ".join(names) if len(names) <= 3 else f"{names[0]} to {names[-1]}"
+    return name, [path for _, paths in rows for path in paths]
 
 
 def _parts(block: str, sides: Sequence[Times]) -> list[_Row]:

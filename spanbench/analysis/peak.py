@@ -33,6 +33,9 @@ class Probe:
     latency_ns: dict[str, int]
     mean_batch_size: float
     confirming: bool
+    too_few_queries: bool = False
+    """Its percentile met the bound, but too narrowly for LoadGen to be sure from so few."""
+    machine_was_busy: bool = False
 
     @property
     def passed(self) -> bool:
@@ -54,6 +57,8 @@ def read_probe(run: Run) -> Probe:
         performance.latency_ns,
         performance.mean_batch_size,
         confirming=bool(setting(run, "confirming")),
+        too_few_queries=any(why.startswith("early stopping") for why in performance.reasons),
+        machine_was_busy=bool(performance.competing_cores),
     )
 
 

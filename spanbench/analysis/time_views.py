@@ -248,8 +248,8 @@ def _notes(tree: SpanTree, selection: _Selection, has_flops: bool) -> list[str]:
         notes.append(f"Where {noun}s ran at the same moment, they split it equally.")
     if selection.kind == "layer" and tree.flag("derived").any():
         notes.append(
-            "A fused operator counts for one of its layers, so an activation can hold the time of "
-            "the product before it; --by op --group layer shows which."
+            "Layers that were fused count as one of them: where it is known, the convolution or "
+            "product. --by op --group layer shows what each holds."
         )
     if has_flops:
         notes.append(flop_counts.NOTE)

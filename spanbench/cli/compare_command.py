@@ -34,6 +34,7 @@ def compare(
     vary: opt.Contrast = None,
     rounds: opt.Rounds = None,
     fail_if_slower: opt.FailIfSlower = None,
+    fail_if_different: opt.FailIfDifferent = False,
     out: opt.Out = None,
     as_json: opt.Json = False,
     markdown: opt.Markdown = False,
@@ -60,7 +61,10 @@ def compare(
     _show(comparison, allowed_share, as_json, markdown)
     if comparison.folder and not shown_again:
         write_report_beside(comparison.folder)
-    raise typer.Exit(_exit_status(comparison, allowed_share))
+    status = _exit_status(comparison, allowed_share)
+    if status is ExitStatus.DONE and fail_if_different and _answers_differ(comparison):
+        status = ExitStatus.INVALID
+    raise typer.Exit(status)
 
 
 def _share(text: str, rounds: int | None) -> float:
@@ -89,8 +93,9 @@ def _show(
         print_comparison(make_console(), comparison, allowed_share)
     else:
         print(result_json(comparison), end="")
-        said = words.statements(comparison, allowed_share)
-        alarms = [f"{each.text} ({each.detail})" for each in said if each.tone == "bad"]
+        alarms = [
+            f"{each.text} ({each.detail})" for each in words.alarms(comparison, allowed_share)
+        ]
         for warning in (*alarms, *words.warnings(comparison)):
             print(f"warning: {printable(warning)}", file=sys.stderr)
 
@@ -112,3 +117,12 @@ def _exit_status(comparison: "Comparison", allowed_share: float | None) -> ExitS
         if why := judged.get(name, "it takes two runs that were timed"):
             raise InputError(f"--fail-if-slower has no verdict on {name}: {why}")
     return ExitStatus.DONE
+
+
+def _answers_differ(comparison: "Comparison") -> bool:
+    others = [each for each in comparison.contenders if each.name != comparison.baseline]
+    if any(each.agreement and each.agreement.differs for each in others):
+        return True
+    for name in (each.name for each in others if each.agreement is None):
+        raise InputError(f"--fail-if-different: {name} has no answers to the baseline's samples")
+    return False

@@ -205,6 +205,10 @@ FailIfSlower = Annotated[
     str | None,
     option(_CONTENDERS, "PERCENT", "Exit with 3 if one is surely slower, by more than this."),
 ]
+FailIfDifferent = Annotated[
+    bool,
+    option(_CONTENDERS, None, "Exit with 3 if one gives other answers.", "--fail-if-different"),
+]
 Markdown = Annotated[
     bool, option(_OUTPUT, None, "Print Markdown, for a pull request.", "--markdown")
 ]

@@ -33,7 +33,7 @@ class DatasetRequest:
 
 
 class Dataset(Protocol):
-    """Its optional attributes are listed in docs/datasets.md."""
+    """Its optional attributes are listed in docs/architecture.md."""
 
     def __len__(self) -> int: ...
 

@@ -87,6 +87,8 @@ def _call(pipeline: Pipeline, batch: Sample) -> Sample:
         cause = f"on a batch of {given}, it raised {describe_exception(error)}"
         if len(batch[0]) > 1:
             cause += "; a batch of 1 worked, so try --max-batch-size 1"
+        elif any(array.ndim > 2 and array.shape[1] == 1 for array in batch):
+            cause += "; if the second 1 is your batch axis, leave it out of --input"
         raise RunError(cause) from error
     if not outputs:
         raise InputError("the model returned no array or tensor; return its outputs")

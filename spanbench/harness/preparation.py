@@ -38,7 +38,7 @@ from spanbench.harness.system import (
 )
 from spanbench.models.artifact import Artifact
 from spanbench.models.conversion import Conversion, convert
-from spanbench.models.factory import call_factory
+from spanbench.models.factory import call_factory, is_own_class
 from spanbench.models.fetch import fetch, generating
 from spanbench.models.signature import (
     apply_given_inputs,
@@ -119,6 +119,11 @@ def prepare(job: PrepareJob, link: Link) -> Prepared:
         link.note(
             f"the model is a plain function, so it gets NumPy arrays; if it takes tensors, "
             f"use --backend {' or '.join(others)}"
+        )
+    if artifact.format == "factory" and is_own_class(artifact.path, artifact.entry):
+        link.note(
+            f"{artifact.entry} is a class, so its weights are random unless it loads them; "
+            "for yours, give a function that does"
         )
     fetch_s = perf_counter() - start_s
 

@@ -21,6 +21,7 @@ from spanbench.harness.board import Board, create_board
 from spanbench.harness.child import DUMP_STACKS_SIGNAL
 from spanbench.harness.interpreter import lend_package
 from spanbench.harness.link import Link, Phase
+from spanbench.harness.other_load import Usage, read_usage
 from spanbench.harness.wire import decode, encode
 from spanbench.tracer.hardware.cpu_counters import CounterUnavailableError
 from spanbench.tracer.hardware.gpu_gauges import ENERGY, GpuGauge
@@ -65,11 +66,14 @@ class Supervisor:
     energy: list[tuple[int, float]] = field(default_factory=list)
     """That counter's joules while the latest child ran, by Unix time in ns."""
 
+    usage: list[Usage] = field(default_factory=list)
+    """The machine's, as the latest child's timed phase began and as it ended."""
+
     def run(self, name: str, task: Callable[[_Job, Link], _Outcome], job: _Job) -> _Outcome:
         """`task(job, link)` in a child whose output goes to `logs/NAME.log`."""
         job_path, log_path = self.scratch / f"{name}.json", self.logs / f"{name}.log"
         job_path.write_text(encode(job), encoding="utf-8")
-        self.memory, self.energy = [], []
+        self.memory, self.energy, self.usage = [], [], []
         with ExitStack() as stack:
             events, events_for_child = os.pipe()
             lifeline_for_child, lifeline = os.pipe()
@@ -153,7 +157,10 @@ class _Watch:
         if "note" in event:
             self._supervisor.listener.note(event["note"])
         elif "phase" in event:
-            self._phase = Phase(**event["phase"])
+            ended, self._phase = self._phase, Phase(**event["phase"])
+            if ended.expected_s or self._phase.expected_s:
+                with suppress(psutil.Error):
+                    self._supervisor.usage.append(read_usage(self._process.pid))
             self._phase_start_ns = self._last_progress_ns = perf_counter_ns()
             self._supervisor.listener.progress(self._phase.label, None, "")
         elif event["bad_input"]:

@@ -58,6 +58,10 @@ def call_factory(file: str, function: str) -> Callable[..., Any]:
     return model
 
 
+def is_own_class(file: str, function: str) -> bool:
+    return type(call_factory(file, function)).__name__ == function
+
+
 def packages_of(model: object) -> set[str]:
     """The packages that define the model's class and its bases."""
     return {base.__module__.partition(".")[0] for base in type(model).__mro__}

@@ -12,7 +12,14 @@ from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
 from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import call_factory, packages_of, split_factory, users_source_files
-from spanbench.models.formats import FORMATS, TORCH_DEFINITIONS, file_format, needs_trust
+from spanbench.models.formats import (
+    FORMATS,
+    TORCH_DEFINITIONS,
+    file_format,
+    is_state_dict,
+    needs_trust,
+    only_weights,
+)
 from spanbench.models.hub import (
     GENERATION_FILE,
     WEIGHTS_FILE,
@@ -76,6 +83,9 @@ def require_reader(name: str, path: str) -> None:
 
 
 def require_trust(name: str, path: str, trust_code: bool) -> None:
+    if name == "torch-pickle" and not trust_code and is_state_dict(path):
+        # Trust would not help.
+        raise only_weights(path)
     if (known := FORMATS.get(name)) and known.runs_code and not trust_code:
         raise needs_trust(path, known.runs_code)
 

@@ -48,6 +48,7 @@ _BY_SUFFIX = {
 _TORCH_SUFFIXES = (".pt", ".pth", ".ts", ".torchscript")
 SAVED_MODEL_FILE = "saved_model.pb"
 MXNET_SYMBOL_SUFFIX = "-symbol.json"
+_PICKLE_START_BYTES = 16_000_000
 _MLIR_BYTECODE = b"ML\xefR"
 
 
@@ -108,6 +109,23 @@ def _torch_format(path: Path) -> str:
 def cut_off(path: Path, what: str, cause: str = "") -> InputError:
     because = f" ({cause})" if cause else ""
     return InputError(f"{path} is cut off or is not {what}{because}; export or download it again")
+
+
+def only_weights(path: Path | str) -> InputError:
+    return InputError(
+        f"{path} holds only weights (a state_dict); write a function that builds the model, loads "
+        "them and returns it, and give FILE.py:FUNCTION"
+    )
+
+
+def is_state_dict(path: str) -> bool:
+    """Told without unpickling it: a pickled module has a table of its children."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if name.partition("/")[2] == "data.pkl":
+                with archive.open(name) as pickled:
+                    return b"_modules" not in pickled.read(_PICKLE_START_BYTES)
+    return False
 
 
 def needs_trust(path: Path | str, why: str) -> InputError:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import onnx
 
+from spanbench.tracer.fusion import GraphNode, main_member
 from spanbench.tracer.operators import scopes_of
 
 LAYERS_KEY = "spanbench.layers"
@@ -23,27 +24,31 @@ class OnnxLayers:
     """Optimising drops the metadata, so it is found in the original by node and tensor names."""
 
     def __init__(self, original_path: str, optimized_path: str) -> None:
-        self._by_node: dict[str, tuple[str, ...]] = {}
-        self._by_tensor: dict[str, tuple[str, ...]] = {}
-        for number, node in enumerate(_nodes(original_path)):
-            scopes = _own_scopes(node)
-            # ONNX Runtime's name for a node that has none.
-            self._by_node[node.name or f"{node.op_type}_{number}"] = scopes
-            self._by_tensor |= dict.fromkeys(node.output, scopes)
-        self._optimized_outputs = {node.name: list(node.output) for node in _nodes(optimized_path)}
+        # ONNX Runtime's name for a node that has none.
+        nodes = {n.name or f"{n.op_type}_{at}": n for at, n in enumerate(_nodes(original_path))}
+        self._scopes = {name: _own_scopes(node) for name, node in nodes.items()}
+        self._producer = {tensor: name for name, node in nodes.items() for tensor in node.output}
+        self._graph = {
+            name: GraphNode(node.op_type, [self._producer.get(each, "") for each in node.input])
+            for name, node in nodes.items()
+        }
+        self._outputs = {node.name: list(node.output) for node in _nodes(optimized_path)}
+        self._ran = set(map(self._original, self._outputs))
 
-    def scopes(self, node: str) -> tuple[str, ...]:
-        """A fused node gets the layer of one of its members."""
-        for table, key in (
-            (self._by_node, node),
-            (self._by_tensor, node.removesuffix("_nchwc")),
-            (self._by_node, node.rstrip("/").rpartition("/")[0]),
-            (self._by_node, node.partition("/")[0]),
-            *((self._by_tensor, tensor) for tensor in self._optimized_outputs.get(node, ())),
-        ):
-            if key in table:
-                return table[key]
-        return ()
+    def scopes(self, node: str, kind: str) -> tuple[str, ...]:
+        member = main_member(kind, self._original(node), self._graph, self._ran)
+        return self._scopes.get(member, ())
+
+    def _original(self, node: str) -> str:
+        """For a fused node, one of its members."""
+        names = (
+            node,
+            self._producer.get(node.removesuffix("_nchwc")),
+            node.rstrip("/").rpartition("/")[0],
+            node.partition("/")[0],
+            *map(self._producer.get, self._outputs.get(node, ())),
+        )
+        return next((name for name in names if name and name in self._graph), "")
 
 
 def _nodes(path: str) -> list[onnx.NodeProto]:

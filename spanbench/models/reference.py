@@ -44,6 +44,9 @@ def resolve_reference(reference: str) -> Manifest:
         )
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"{reference} does not exist")
+    module, colon, function = reference.partition(":")
+    if colon and Path(f"{module}.py").is_file():
+        raise InputError(f"name the file with its suffix: {module}.py:{function}")
     raise InputError(unknown_name("model", reference, built_in))
 
 

@@ -13,6 +13,7 @@ from spanbench.models.factory import call_factory, packages_of
 from spanbench.models.primitives.tensorflow import TensorFlowPrimitives
 from spanbench.models.readers import tensorflow as files
 from spanbench.models.tensorflow_import import tf
+from spanbench.tracer.fusion import GraphNode
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class FrozenGraph:
     """Which scopes are layers, where that is known."""
     output_names: tuple[str, ...] = ()
     """Where the model names them."""
+
+    def nodes(self) -> dict[str, GraphNode]:
+        return {
+            node.name: GraphNode(node.op, [each.partition(":")[0] for each in node.input])
+            for node in self.definition.node
+        }
 
     def computed_dtype(self) -> str | None:
         """The type of most of its products, which under mixed precision is not its weights'."""
@@ -115,7 +122,9 @@ def _python_call(artifact: Artifact) -> tuple[Callable[..., Any], set[str] | Non
     if artifact.format == "savedmodel":
         return files.load_saved_model(artifact), None
     is_file = artifact.format == "keras"
-    model = files.open_keras(artifact) if is_file else call_factory(artifact.path, artifact.entry)
+    model: Any = (
+        files.open_keras(artifact) if is_file else call_factory(artifact.path, artifact.entry)
+    )
     if "keras" in packages_of(model):
         return files.keras_call(model), {layer.name for layer in model._flatten_layers()}
     return bind_inputs(model, [spec.name for spec in artifact.inputs]), None

@@ -21,6 +21,12 @@ def contenders_table(comparison: Comparison) -> Table:
     ratios = {name: ratio_text(pair.ratio) for name, pair in pairs.items()}
     intervals = {name: interval_text(pair.low, pair.high) for name, pair in pairs.items()}
 
+    listed = [each.values for each in comparison.differences if each.setting == "backend"]
+    backends = dict(zip((each.name for each in everyone), listed[0], strict=True)) if listed else {}
+
+    def backend(each: Contender) -> Cell:
+        return value_text("backend", backends[each.name])
+
     def figure(field: str, unit: Unit) -> Callable[[Contender], Cell]:
         return lambda each: format_cell(getattr(each, field), unit)
 
@@ -38,6 +44,7 @@ def contenders_table(comparison: Comparison) -> Table:
     lost = any(None in each.rounds_ns for each in everyone)
     is_server = comparison.shared.get("scenario") == "Server"
     measures: dict[str, Callable[[Contender], Cell] | None] = {
+        "Backend": None if set(backends.items()) <= {(n, n) for n in backends} else backend,
         comparison.metric.replace("time", "Time"): figure("time_ns", Unit.NS),
         "Time ratio": lambda each: ratios.get(each.name),
         "95% interval": lambda each: intervals.get(each.name),

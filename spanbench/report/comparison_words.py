@@ -1,6 +1,6 @@
 """A comparison in sentences, for the terminal, Markdown and HTML alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from spanbench.analysis.comparison import regressions
@@ -58,12 +58,30 @@ def statements(comparison: Comparison, allowed_share: float | None = None) -> li
     if allowed_share is not None:
         found += _gate(comparison, allowed_share)
     found.append(_speed(comparison))
+    if busy := _busy(comparison):
+        found[-1:] = [replace(found[-1], tone="warn"), *busy]
     if agree:
         everyone = len(checked) == len(comparison.contenders) - 1
         names = ", ".join(each.name for each in checked)
         whose = "Their answers agree" if everyone else f"{names} and {comparison.baseline} agree"
-        found.append(Statement(whose))
+        basis = "on a few random inputs" if comparison.shared.get("dataset") == "synthetic" else ""
+        found.append(Statement(whose, basis))
     return found
+
+
+def alarms(comparison: Comparison, allowed_share: float | None) -> list[Statement]:
+    """What must be seen even by one who reads only the JSON's numbers."""
+    return [each for each in statements(comparison, allowed_share) if each.tone == "bad"] + _busy(
+        comparison
+    )
+
+
+def _busy(comparison: Comparison) -> list[Statement]:
+    if not (count := sum(each.busy_rounds for each in comparison.contenders)):
+        return []
+    passes = counted(count, "pass", "passes")
+    text = f"Do not trust these times: other processes competed for the CPU in {passes}"
+    return [Statement(text, "compare again on an idle machine", "warn")]
 
 
 def warnings(comparison: Comparison) -> list[str]:

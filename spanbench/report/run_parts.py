@@ -15,9 +15,11 @@ def describe_round(run: Run) -> str:
 
 
 def probe_outcome(probe: Probe) -> str:
-    if not probe.valid:
-        return "INVALID"
-    return "VALID" if probe.kept_up else "VALID, but falling behind"
+    if probe.passed:
+        return "VALID"
+    outcome = "VALID, but falling behind" if probe.valid else "INVALID"
+    outcome += ": too near the bound for so few queries" * probe.too_few_queries
+    return outcome + " (machine busy)" * probe.machine_was_busy
 
 
 def describe_probe(probe: Probe) -> str:

@@ -100,6 +100,9 @@ def performance_rows(result: Result, performance: Performance) -> Iterator[Row]:
     if scenario != "SingleStream":
         work += f", mean batch {performance.mean_batch_size:.3g}"
     yield "Ran", f"{work}, peak memory {size_bytes(performance.peak_memory_bytes)}"
+    if cores := performance.competing_cores:
+        busy = f"other processes took {cores:.1f} cores, which slows it; rerun on an idle machine"
+        yield "", Text(busy, "yellow")
     if performance.planned_memory_bytes is not None:
         yield "", f"{size_bytes(performance.planned_memory_bytes)} of planned memory"
 

@@ -46,6 +46,8 @@ class Contender(BaseModel):
     peak_qps: float | None
     accuracy: Accuracy | None
     agreement: Agreement | None
+    busy_rounds: int = 0
+    """Those in which other processes took enough of the CPU to slow it."""
 
 
 class Pair(BaseModel):

@@ -68,6 +68,8 @@ class Performance(BaseModel):
     """What ExecuTorch set aside for activations when the model was exported."""
     compilations: int | None = None
     """Inside the timed window. None if the backend has no compiler."""
+    competing_cores: float | None = None
+    """Other processes' use of the CPU, if it was enough to slow the pass."""
     traced: bool
     tokens: Tokens | None = None
 

@@ -165,7 +165,7 @@ class _Contest:
             del self._going[name]
             self._failures.append(error)
             if self._going:
-                self._listener.note(f"{name} failed, and the others go on")
+                self._listener.note(f"{name} failed, and the others go on: {error}")
 
     def _why_none_could_start(self) -> SpanbenchError:
         causes = {

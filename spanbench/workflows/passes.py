@@ -15,6 +15,7 @@ from spanbench.harness.first_calls import COPYING_NOTE
 from spanbench.harness.link import Phase
 from spanbench.harness.loadgen import WARM_UP_CALLS, LoadGenTest
 from spanbench.harness.official import departures
+from spanbench.harness.other_load import competing_cores
 from spanbench.harness.performance import read_performance
 from spanbench.harness.preparation import Prepared
 from spanbench.harness.sizing import Sized, size_accuracy, size_performance, size_traced
@@ -117,6 +118,9 @@ class Passes:
                 break
             self._resize_after(performance)
         performance.planned_memory_bytes = self.prepared.planned_memory_bytes
+        if len(usage := self._supervisor.usage) == 2:
+            threads = self._plan.threads * self._serving.workers
+            performance.competing_cores = competing_cores(usage[0], usage[1], threads)
         logs.rename(self._folder / layout.PERFORMANCE)
         keep(performance)
         write_table(self._folder / layout.BATCHES, pa.table(batches))

@@ -13,8 +13,8 @@ def transformer(blocks=6):
     return {"embed": 5, **layers, OUTSIDE: 7}
 
 
-def rows(first, second, one_model=True):
-    blocks = block_differences({"a": first, "b": second}, one_model)
+def rows(first, second, one_model=True, fuse_forward=()):
+    blocks = block_differences({"a": first, "b": second}, one_model, fuse_forward)
     return {block.path: tuple(block.times_ns.values()) for block in blocks}
 
 
@@ -39,6 +39,14 @@ def test_fused_layers_are_compared_together_and_never_as_a_saving():
     fused = {"relu": 40, "body.relu": 60, OUTSIDE: 1}
     assert rows(eager, fused) == {"body": (109, 60), "conv + bn + relu": (65, 40), OUTSIDE: (1, 1)}
     assert rows(eager, fused, one_model=False)["conv"] == (50, None)
+
+
+def test_layers_fused_into_the_one_before_are_compared_with_that_one():
+    eager = {"conv": 50, "bn": 10, "relu": 5, "head": 20, "softmax": 2}
+    assert rows(eager, {"conv": 40, "head": 9}, fuse_forward="b") == {
+        "conv + bn + relu": (65, 40),
+        "head + softmax": (22, 9),
+    }
 
 
 def agreement(theirs, ours):

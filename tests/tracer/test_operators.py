@@ -109,6 +109,28 @@ def test_our_onnx_export_has_pytorchs_layer_paths_and_framework_level_has_no_ope
     ]
 
 
+@pytest.mark.parametrize(
+    ("model", "flags", "layers"),
+    [
+        (
+            torch_factory("WithFunctionalRelu"),
+            {"backend": "onnxruntime", "inputs": "x:16x8x8:float32"},
+            ["big", "head", "side"],
+        ),
+        pytest.param(
+            compiling_factory("keras_with_activations"), {}, ["net.big"], marks=pytest.mark.full
+        ),
+    ],
+    ids=["onnxruntime", "tensorflow"],
+)
+def test_a_product_that_was_fused_with_its_activation_keeps_its_own_layer(model, flags, layers):
+    run = spanbench.run(model, duration=0.1, trace_level="library", trace_queries=1, **flags)
+    operators = Tree(run, SLACK_NS).of_kind("op")
+    assert not [op for op in operators if op["name"] == "Relu"]
+    products = [op for op in operators if "Conv" in op["name"] or op["name"] in PRODUCTS]
+    assert sorted(op["layer"] or "" for op in products) == layers
+
+
 @pytest.mark.parametrize("level", ["model", "library"])
 def test_all_three_kinds_of_region_appear_once_as_blocks(level):
     run = spanbench.run(

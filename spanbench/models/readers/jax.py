@@ -24,7 +24,7 @@ def read_exported(unread: Artifact) -> Artifact:
     return with_signature(unread, found, dtype=None)
 
 
-def _input_names(exported: jax.export.Exported) -> list[str]:
+def _input_names(exported: Any) -> list[str]:
     """Keys where it has them: JAX sorts those, so their order says nothing of their roles."""
     numbers = exported.in_tree.unflatten(range(len(exported.in_avals)))
     keys = [getattr(path[-1], "key", None) for path, _ in jax.tree.leaves_with_path(numbers)]

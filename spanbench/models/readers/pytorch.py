@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_unflatten
 
 from spanbench.errors import InputError, one_line
 from spanbench.models.artifact import Artifact
-from spanbench.models.formats import cut_off
+from spanbench.models.formats import cut_off, only_weights
 from spanbench.models.signature import BatchedInput, with_signature
 
 
@@ -44,6 +44,8 @@ def load_module(artifact: Artifact) -> torch.nn.Module:
             module = torch.load(artifact.path, map_location="cpu", weights_only=False)
     except Exception as error:
         raise InputError(f"PyTorch cannot load {artifact.path}: {one_line(error, 200)}") from error
+    if isinstance(module, dict):
+        raise only_weights(artifact.path)
     if not isinstance(module, torch.nn.Module):
         raise InputError(
             f"{artifact.path} holds a {type(module).__name__} and not a model; "

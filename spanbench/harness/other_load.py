@@ -1,0 +1,37 @@
+"""How much of this process's CPUs other work takes while a pass is timed."""
+
+import os
+from dataclasses import dataclass
+from time import perf_counter
+
+import psutil
+
+MIN_WINDOW_S = 1.5
+"""The kernel counts in ticks of 10 ms, so a shorter pass would mostly show their rounding."""
+_HARMLESS_CORES = 0.3
+
+
+@dataclass(frozen=True)
+class Usage:
+    time_s: float
+    others_s: float
+    """CPU time of all but the child, a hypervisor's other guests included."""
+
+
+def read_usage(child_pid: int) -> Usage:
+    allowed = os.sched_getaffinity(0)
+    cpus = [each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in allowed]
+    busy_s = sum(cpu.user + cpu.nice + cpu.system + cpu.steal for cpu in cpus)
+    child = psutil.Process(child_pid)
+    # With the processes that the model started, and has or has not waited for.
+    ours = [each.cpu_times()[:4] for each in (child, *child.children(recursive=True))]
+    return Usage(perf_counter(), busy_s - sum(map(sum, ours)))
+
+
+def competing_cores(before: Usage, after: Usage, threads: int) -> float | None:
+    """Cores' worth of other work, if that left fewer CPUs than the model has threads."""
+    if (window_s := after.time_s - before.time_s) < MIN_WINDOW_S:
+        return None
+    cores = (after.others_s - before.others_s) / window_s
+    spare = max(0, len(os.sched_getaffinity(0)) - threads)
+    return round(cores, 1) if cores > spare + _HARMLESS_CORES else None

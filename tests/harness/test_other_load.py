@@ -1,0 +1,40 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import spanbench
+from spanbench.harness.other_load import Usage, competing_cores
+from tests.compare.stored import stored_run
+from tests.support import factory
+
+
+@pytest.mark.parametrize(
+    ("window_s", "others_s", "threads", "cores"),
+    [(2, 2, 4, 1), (2, 2, 2, None), (2, 0.4, 4, None), (1, 1, 4, None), (2, 5, 2, 2.5)],
+)
+def test_only_work_that_leaves_too_few_cpus_counts(monkeypatch, window_s, others_s, threads, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    assert competing_cores(Usage(5, 7), Usage(5 + window_s, 7 + others_s), threads) == cores
+
+
+@pytest.mark.slow
+def test_a_busy_neighbour_is_reported(cli):
+    neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        flags = ("--duration", 2, "--threads", len(os.sched_getaffinity(0)), "--out", "out")
+        done = cli("run", factory("sleeps_5_ms"), "--input", "x:4:float32", *flags)
+    finally:
+        neighbour.kill()
+    assert spanbench.load("out").performance.competing_cores >= 0.4
+    assert "other processes took" in done.out
+
+
+def test_a_comparison_says_so_beside_its_verdict(cli):
+    folders = [stored_run(name, [ms, ms * 1.01, ms * 1.02]) for name, ms in (("a", 1), ("b", 9))]
+    assert "Do not trust" not in cli("compare", *folders).out
+    path = folders[1] / "repeats/2/result.json"
+    path.write_text(path.read_text().replace('"traced":', '"competing_cores": 1.0, "traced":'))
+    assert "competed for the CPU in 1 pass" in cli("compare", *folders).out
+    assert "competed for the CPU in 1 pass" in cli("compare", *folders, "--json").err
