@@ -129,5 +129,8 @@ def keras_mixed_precision():
 def keras_with_activations():
     import keras
 
-    layers = [keras.layers.Conv2D(8, 3, name="big"), keras.layers.ReLU(name="act")]
+    layers = [
+        keras.layers.Conv2D(8, 3, bias_initializer="uniform", name="big"),
+        keras.layers.ReLU(name="act"),
+    ]
     return keras.Sequential([keras.Input((8, 8, 4)), *layers], name="net")

@@ -49,7 +49,8 @@ def requirements(tmp_path_factory):
         call(*git, *step)
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "./repository", cwd=folder)
     (wheel,) = folder.glob("*.whl")
-    return {"wheel": wheel.as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
+    # Older pips want a host in the URL.
+    return {"wheel": wheel.as_uri(), "git": f"git+file://localhost{folder}/repository"}
 
 
 @pytest.fixture

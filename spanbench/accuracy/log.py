@@ -18,6 +18,7 @@ _CHUNK_BYTES = 1 << 20
 _FIRST_ENTRY = re.compile(rb"\s*\[\s*(?=\{)")
 _NEXT_ENTRY = re.compile(rb"\s*,\s*(?=\{)")
 _DATA = re.compile(rb'"data"\s*:\s*"')
+_read_pairs = json.JSONDecoder(object_pairs_hook=list).decode
 
 
 def read_responses(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -70,7 +71,11 @@ def _parse(buffer: bytearray, start: int, end: int) -> tuple[int, bytes] | None:
         data_end = buffer.index(b'"', data.end(), end)
         if (end - start) - (data_end - data.end()) > MAX_FIELDS_BYTES:
             return None
-        index = json.loads((buffer[start : data.end()] + buffer[data_end:end]).decode())["qsl_idx"]
+        pairs = _read_pairs((buffer[start : data.end()] + buffer[data_end:end]).decode())
+        # A key that comes twice means that two entries have run together.
+        if len(fields := dict(pairs)) < len(pairs) or fields["data"] != "":
+            return None
+        index = fields["qsl_idx"]
         with memoryview(buffer) as view:
             response = binascii.a2b_hex(view[data.end() : data_end])
     except (ValueError, KeyError, RecursionError):

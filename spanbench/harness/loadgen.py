@@ -1,6 +1,7 @@
 """One LoadGen test, with its traps stepped around."""
 
 import gc
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -117,10 +118,11 @@ def run_test(test: LoadGenTest, pipeline: Pipeline, link: Link, hooks: Hooks) ->
     )
     make_log_folder(Path(test.log_dir))
     logging = lg.LogSettings()
-    logging.log_output.outdir = test.log_dir
+    # As bytes, or a path that is not UTF-8 would be refused.
+    logging.log_output.outdir = os.fsencode(test.log_dir)
     logging.enable_trace = False
     lg.StartTestWithLogSettings(
-        sut_handle, library, _test_settings(test), logging, test.audit_config
+        sut_handle, library, _test_settings(test), logging, os.fsencode(test.audit_config)
     )
     lg.DestroyQSL(library)
     lg.DestroyFastSUT(sut_handle)

@@ -50,6 +50,7 @@ def test_a_log_cut_off_anywhere_is_refused():
         (TEXT.replace("00FF", "00F"), "line 2 is not a whole"),
         (TEXT.replace('"qsl_idx" : 0', '"qsl_idx" : 0.5'), "line 3 is not a whole"),
         (TEXT.replace("0A0B", "0A\n\n...\n\n0B"), "line 4 is not a whole"),
+        (TEXT.replace(" },\n{", ",", 1), "line 2 is not a whole"),
         (TEXT + TEXT, "line 4 is not a whole"),
     ],
 )

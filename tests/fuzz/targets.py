@@ -51,7 +51,8 @@ def detail_log(data):
 
 def accuracy_log(data):
     ours = list(read_responses(written("log.json", data)))
-    entries = json.loads(data)
+    # We take any white space between entries.
+    entries = json.loads(data.replace(b"\v", b" ").replace(b"\f", b" "))
     assert ours == [(entry["qsl_idx"], bytes.fromhex(entry["data"])) for entry in entries]
 
 
