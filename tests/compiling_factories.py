@@ -46,10 +46,9 @@ def keras_model():
 def keras_with_inner_scopes():
     import keras
 
-    x, shared = keras.Input((5,)), keras.layers.Dense(5, name="shared")
-    return keras.Model(
-        x, shared(keras.layers.LayerNormalization(name="norm")(shared(x))), name="net"
-    )
+    x, shared = keras.Input((5,)), keras.layers.Dense(5, name="dense")
+    twice = shared(keras.layers.LayerNormalization(name="norm")(shared(x)))
+    return keras.Model(x, keras.layers.Dense(2, name="dense_1")(twice), name="net")
 
 
 def tf_function():

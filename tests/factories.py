@@ -79,6 +79,16 @@ def sleeps_5_ms():
     return model
 
 
+def spins_1_ms():
+    def model(x):
+        until_s = time.perf_counter() + 0.001
+        while time.perf_counter() < until_s:
+            pass
+        return x
+
+    return model
+
+
 def slow_while_calibrating():
     pause_s = 0.02 if _in_pass("prepare") else 0.001
 

@@ -57,3 +57,10 @@ class WithFunctionalRelu(torch.nn.Module):
 
     def forward(self, x):
         return torch.relu(self.head(torch.relu(self.big(x) + self.side(x)).mean((2, 3))))
+
+
+def with_batch_norms():
+    def block():
+        return torch.nn.Conv2d(16, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.ReLU()
+
+    return torch.nn.Sequential(*block(), *block())

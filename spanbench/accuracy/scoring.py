@@ -1,6 +1,7 @@
 """Scoring a log with a data set's registered scorer."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,10 @@ def score_log(
             )
 
     scorer: Scorer = load_plugin("scorer", name)
-    return scorer(dataset, responses()), len(answered)
+    score = scorer(dataset, responses())
+    # A plug-in's may be NumPy's, which JSON refuses.
+    metrics = {name: float(value) for name, value in score.metrics.items()}
+    return replace(score, samples=int(score.samples), metrics=metrics), len(answered)
 
 
 def _values(index: int, response: bytes, dtype: str) -> np.ndarray:

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 import keras
 
 from spanbench.agents.base import LevelUnavailableError
-from spanbench.agents.layers import layer_site, shadowed
 from spanbench.agents.live import outermost_only
 from spanbench.errors import InputError
+from spanbench.models.shadowing import shadowed
 from spanbench.tracer.recorder import Recorder
+from spanbench.tracer.recording import layer_site
 
 _USE_THE_COMMAND = "run: spanbench profile FILE.py:FUNCTION"
 

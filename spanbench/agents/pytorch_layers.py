@@ -15,8 +15,9 @@ import torch
 from torch.nn.modules import module as module_globals
 
 from spanbench.agents.base import LevelUnavailableError, private_api
-from spanbench.agents.layers import layer_site, shadowed
+from spanbench.models.shadowing import shadowed
 from spanbench.tracer.recorder import Recorder
+from spanbench.tracer.recording import layer_site
 
 
 @contextmanager

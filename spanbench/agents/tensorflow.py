@@ -45,7 +45,7 @@ class TensorFlowAgent:
         graph = frozen_graph(
             model, storage_dtype(request.dtype), listed(request.options, "outputs")
         )
-        self._layers, self._nodes = graph.layers, graph.nodes()
+        self._graph = graph.without_weights()
         self.notes = notes_on_outputs(graph.output_names)
         stored = graph.computed_dtype() or model.input_dtype
         self.dtype = request.dtype if stored == storage_dtype(request.dtype) else stored
@@ -76,9 +76,7 @@ class TensorFlowAgent:
             raise LevelUnavailableError("with XLA, TensorFlow reports the graph as one operator")
         tracing = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
         options = CallableOptions(feed=self._feeds, fetch=self._fetches, run_options=tracing)
-        return RunMetadataProfiler(
-            self._session._make_callable_from_options(options), self._layers, self._nodes
-        )
+        return RunMetadataProfiler(self._session._make_callable_from_options(options), self._graph)
 
     def time_gradients(self, inputs: Sequence[Array], job: "GradientJob") -> "Gradients":
         from spanbench.agents.tensorflow_gradients import time_gradients

@@ -108,7 +108,7 @@ def _measure(
         with job.model_call():
             run(v1.RunOptions(output_partition_graphs=True), metadata)
         tracing = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE)
-        profiler = RunMetadataProfiler(partial(run, tracing), None, {})
+        profiler = RunMetadataProfiler(partial(run, tracing), None)
         passes = []
         for _ in range(WARM_UP_PASSES + job.passes):
             with job.model_call(), profiler.capture() as one_pass:

@@ -5,7 +5,7 @@ Its XPlane profiler stops reporting cheap operators once they are warm. This rep
 
 import re
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import time_ns
 from typing import Any
@@ -14,22 +14,20 @@ import numpy as np
 
 from spanbench.agents.base import Predict
 from spanbench.datasets.base import Array
+from spanbench.models.tensorflow_graph import FrozenGraph
 from spanbench.models.tensorflow_import import tf
-from spanbench.tracer.fusion import GraphNode, main_member
-from spanbench.tracer.operators import Capture, Operator, scopes_of, shapes_text
+from spanbench.tracer.fusion import main_member
+from spanbench.tracer.operators import Capture, Operator, shapes_text
 
 _NOT_WORK = ("Const", "NoOp", "_Arg", "_Retval")
 _TYPE = re.compile(r" = (\w+)\(")
 
 
 class RunMetadataProfiler:
-    def __init__(
-        self,
-        traced_call: Callable[..., Any],
-        layers: Container[str] | None,
-        graph: Mapping[str, GraphNode],
-    ) -> None:
-        self._call, self._layers, self._graph = traced_call, layers, graph
+    def __init__(self, traced_call: Callable[..., Any], graph: FrozenGraph | None) -> None:
+        """With no graph, operators have no layers."""
+        self._call = traced_call
+        self._scopes, self._nodes = (graph.scopes, graph.nodes()) if graph else (lambda _: (), {})
         self._calls: list[tuple[int, int, Any]] = []
 
     @contextmanager
@@ -45,7 +43,7 @@ class RunMetadataProfiler:
                 for node in device.node_stats:
                     kind = found[1] if (found := _TYPE.search(node.timeline_label)) else "NoOp"
                     if kind not in _NOT_WORK:
-                        member = main_member(kind, node.node_name, self._graph, ran)
+                        member = main_member(kind, node.node_name, self._nodes, ran)
                         operators.append(self._operator(node, kind, member, thread, call_ns))
         return Capture(operators)
 
@@ -70,6 +68,6 @@ class RunMetadataProfiler:
             node.all_start_nanos + node.op_start_rel_nanos,
             node.all_start_nanos + node.op_end_rel_nanos,
             call_ns,
-            scopes_of(member.split("/")[:-1], self._layers),
+            self._scopes(member),
             tuple((key, value) for key, value in attributes.items() if value),
         )

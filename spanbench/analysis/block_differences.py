@@ -1,6 +1,8 @@
 """The blocks of a model that make up a difference in time, side by side by layer path."""
 
+import re
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import geometric_mean
 
 import numpy as np
@@ -13,11 +15,13 @@ from spanbench.analysis.span_tree import SpanTree, ViewUnavailableError
 from spanbench.analysis.views import View, view
 from spanbench.errors import InputError
 from spanbench.store.comparison import Block
+from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 
 OUTSIDE = "(outside the layers)"
 REST = "(the other blocks)"
 MAX_BLOCKS = 10
+_FUSE_FORWARD = ("onnxruntime", "tensorflow")
 _ITSELF = " (itself)"
 _WORTH_OPENING = 0.25
 """A block with this share of all the difference is shown as its parts."""
@@ -28,7 +32,18 @@ Times = Mapping[str, float]
 """A sample's time in each layer, less that of the layers inside it, by path in order of running."""
 
 
-def time_by_layer(run: Run) -> Times | None:
+@dataclass(frozen=True)
+class Side:
+    """One contender's layers."""
+
+    times: Times
+    fuses_forward: bool = False
+    """A convolution or product holds the time of what is fused after it, and not the reverse."""
+    products: Container[str] = ()
+    """The layers that it knows to be convolutions or products."""
+
+
+def time_by_layer(run: Run) -> Side | None:
     """The trace's shares of the untraced time: one traced pass has its own cost and its own luck.
 
     A model with no layers is divided by its named regions. None if it has neither.
@@ -54,7 +69,11 @@ def time_by_layer(run: Run) -> Times | None:
             if not (samples := table.figure("samples")):
                 raise InputError("its trace does not say how many samples it holds")
             sample_ns = traced_ns / samples
-        return {path: time_ns / traced_ns * sample_ns for path, time_ns in times.items()}
+        return Side(
+            {path: time_ns / traced_ns * sample_ns for path, time_ns in times.items()},
+            setting(run, "backend") in _FUSE_FORWARD,
+            {row["name"] for row in table.rows if re.search("Conv|Linear", row.get("type") or "")},
+        )
     return None
 
 
@@ -70,18 +89,13 @@ def _untraced_sample_ns(run: Run) -> float | None:
     return geometric_mean(rounds_ns) if rounds_ns else None
 
 
-def block_differences(
-    times: Mapping[str, Times], one_model: bool, fuse_forward: Container[str] = ()
-) -> list[Block]:
-    """Blocks that add up to each contender's time, the largest difference from the first, first.
-
-    In the contenders of `fuse_forward`, a layer holds the time of those fused after it.
-    In the others, of those fused before it.
-    """
+def block_differences(contenders: Mapping[str, Side], one_model: bool) -> list[Block]:
+    """Blocks that add up to each contender's time, the largest difference from the first, first."""
+    times = {name: side.times for name, side in contenders.items()}
     sides = list(times.values())
     rows = _opened(_parts("", sides), sides)
     if one_model:
-        rows = _fused(rows, sides, [name in fuse_forward for name in times])
+        rows = _fused(rows, list(contenders.values()))
     rows.sort(key=lambda paths: _gap(paths[1], sides), reverse=True)
     if len(rows) > MAX_BLOCKS:
         rows[MAX_BLOCKS - 1 :] = [(REST, [p for _, paths in rows[MAX_BLOCKS - 1 :] for p in paths])]
@@ -109,15 +123,19 @@ def _opened(rows: list[_Row], sides: Sequence[Times]) -> list[_Row]:
         rows = opened
 
 
-def _fused(rows: Sequence[_Row], sides: Sequence[Times], forward: Sequence[bool]) -> list[_Row]:
+def _fused(rows: Sequence[_Row], sides: Sequence[Side]) -> list[_Row]:
     """A block that a compiler fused away is joined to the one that holds its time."""
+
+    def goes(row: _Row, to_the_next: bool) -> bool:
+        # A convolution that is gone was folded into its batch norm, by an exporter.
+        is_product = any(row[1][0] in side.products for side in sides)
+        lacking = [side for side in sides if _total(row[1], side.times) is None]
+        return any((is_product or not side.fuses_forward) == to_the_next for side in lacking)
+
     apart = [row for row in rows if row[0] == OUTSIDE or row[0].endswith(_ITSELF)]
     groups: list[list[_Row]] = []
     for row in (row for row in rows if row not in apart):
-        if not groups or all(
-            _total((row if is_forward else groups[-1][-1])[1], side) is not None
-            for side, is_forward in zip(sides, forward, strict=True)
-        ):
+        if not (groups and (goes(groups[-1][-1], True) or goes(row, False))):
             groups.append([])
         groups[-1].append(row)
     return [*map(_together, groups), *apart]

@@ -27,8 +27,6 @@ _UNFAIR_IF_UNEQUAL = {
     "cpu": "they ran on different CPUs, {}",
     "gpu": "they ran on different GPUs, {}",
 }
-_FUSE_FORWARD = ("onnxruntime", "tensorflow")
-"""Their fused operators count for the convolution or product that they start with."""
 _ROUGH_OVERHEAD = 1.5
 
 
@@ -203,8 +201,7 @@ def _blocks(baseline: _Side, sides: Sequence[_Side]) -> tuple[list[Block], list[
         if setting(side.run, "device") != "cpu":
             warnings.append(f"{side.name}'s blocks are the host's time to launch their work")
     one_model = len({setting(side.run, "model_name") for side in traced}) == 1
-    forward = [side.name for side in traced if setting(side.run, "backend") in _FUSE_FORWARD]
-    return block_differences(times, one_model, forward) if len(times) > 1 else [], warnings
+    return block_differences(times, one_model) if len(times) > 1 else [], warnings
 
 
 def _warnings(

@@ -37,5 +37,7 @@ def _protected(stream: TextIO | None, descriptor: int) -> TextIO:
         io.BufferedWriter(_Stream(descriptor, "w", closefd=False)),
         stream.encoding,
         errors="backslashreplace",
-        line_buffering=descriptor == 2 or stream.isatty(),
+        line_buffering=descriptor == 2
+        or stream.isatty()
+        or getattr(stream, "write_through", False),
     )

@@ -22,9 +22,11 @@ class DatasetRequest:
     inputs: tuple[InputSpec, ...] = ()
     """The model's inputs, where they are known."""
     recipe: str | None = None
+    """The manifest's `preprocess.recipe`."""
     processor_dir: str | None = None
     """A folder with the model's own Transformers preprocessor, if it has one."""
     label_offset: int = 0
+    """To add to the model's class numbers."""
     tokenizer: str | None = None
     """The path of the model's `tokenizer.json` or `vocab.txt`, for a class that needs one."""
     generation: Generation | None = None

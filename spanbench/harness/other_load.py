@@ -1,6 +1,7 @@
 """How much of this process's CPUs other work takes while a pass is timed."""
 
 import os
+import sys
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -8,7 +9,7 @@ import psutil
 
 MIN_WINDOW_S = 1.5
 """The kernel counts in ticks of 10 ms, so a shorter pass would mostly show their rounding."""
-_HARMLESS_CORES = 0.3
+_HARMLESS_CORES, _HARMLESS_SHARE = 0.3, 0.03
 
 
 @dataclass(frozen=True)
@@ -33,5 +34,7 @@ def competing_cores(before: Usage, after: Usage, threads: int) -> float | None:
     if (window_s := after.time_s - before.time_s) < MIN_WINDOW_S:
         return None
     cores = (after.others_s - before.others_s) / window_s
-    spare = max(0, len(os.sched_getaffinity(0)) - threads)
-    return round(cores, 1) if cores > spare + _HARMLESS_CORES else None
+    # Physical cores: a neighbour on a core's other hardware thread slows it too.
+    own = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
+    harmless = max(0, own - threads) + max(_HARMLESS_CORES, _HARMLESS_SHARE * own)
+    return round(cores, 1) if cores > harmless else None

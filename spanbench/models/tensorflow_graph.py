@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any
 
 from spanbench.errors import InputError, SpanbenchError, one_line, unknown_name
@@ -12,8 +14,11 @@ from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.factory import call_factory, packages_of
 from spanbench.models.primitives.tensorflow import TensorFlowPrimitives
 from spanbench.models.readers import tensorflow as files
+from spanbench.models.shadowing import shadowed
 from spanbench.models.tensorflow_import import tf
 from spanbench.tracer.fusion import GraphNode
+from spanbench.tracer.operators import scopes_of
+from spanbench.tracer.regions import block_named_by
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,26 @@ class FrozenGraph:
     """Which scopes are layers, where that is known."""
     output_names: tuple[str, ...] = ()
     """Where the model names them."""
+    keras_scopes: dict[str, str] = field(default_factory=dict)
+    """The layer that opened each scope. TensorFlow renames that of one called twice."""
+
+    def scopes(self, node: str) -> tuple[str, ...]:
+        names = node.split("/")[:-1]
+        if self.keras_scopes:
+            names = [
+                self.keras_scopes.get(
+                    "/".join(names[: depth + 1]), name if block_named_by(name) else ""
+                )
+                for depth, name in enumerate(names)
+            ]
+        return scopes_of(names, self.layers)
+
+    def without_weights(self) -> "FrozenGraph":
+        """All that tracing needs to keep."""
+        outline = type(self.definition)()
+        for node in self.definition.node:
+            outline.node.add(name=node.name, op=node.op, input=node.input)
+        return replace(self, definition=outline)
 
     def nodes(self) -> dict[str, GraphNode]:
         return {
@@ -58,13 +83,13 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
     """`dtype` applies to definitions. `outputs` chooses among named outputs, or nodes."""
     if artifact.format == "graphdef":
         return _stored_graph(artifact, outputs)
-    layers: set[str] | None
+    layers, keras_scopes = None, dict[str, str]()
     if artifact.format == "definition":
         table = TensorFlowPrimitives(artifact.path, dtype or "float32")
         call = table.with_casts(DEFINITIONS[artifact.entry].build(table))
         layers = table.paths
     else:
-        call, layers = _python_call(artifact)
+        call = _python_call(artifact, keras_scopes)
 
     names: list[str] = []
 
@@ -97,6 +122,7 @@ def frozen_graph(artifact: Artifact, dtype: str | None, outputs: list[str]) -> F
         [tensor.name for tensor in function.outputs],
         layers,
         tuple(names),
+        keras_scopes,
     )
 
 
@@ -117,17 +143,34 @@ def _stored_graph(artifact: Artifact, outputs: list[str]) -> FrozenGraph:
     )
 
 
-def _python_call(artifact: Artifact) -> tuple[Callable[..., Any], set[str] | None]:
-    """With the names of its layers, if it has any to tell from TensorFlow's own scopes."""
+def _python_call(artifact: Artifact, keras_scopes: dict[str, str]) -> Callable[..., Any]:
     if artifact.format == "savedmodel":
-        return files.load_saved_model(artifact), None
+        return files.load_saved_model(artifact)
     is_file = artifact.format == "keras"
-    model: Any = (
-        files.open_keras(artifact) if is_file else call_factory(artifact.path, artifact.entry)
-    )
+    model = files.open_keras(artifact) if is_file else call_factory(artifact.path, artifact.entry)
     if "keras" in packages_of(model):
-        return files.keras_call(model), {layer.name for layer in model._flatten_layers()}
-    return bind_inputs(model, [spec.name for spec in artifact.inputs]), None
+        return _noting_scopes(model, keras_scopes)
+    return bind_inputs(model, [spec.name for spec in artifact.inputs])
+
+
+def _noting_scopes(model: Any, scopes: dict[str, str]) -> Callable[..., Any]:
+    """Or TensorFlow's own scopes, such as `batchnorm`, would pass for layers."""
+
+    def noting(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(call)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            scopes.setdefault(tf.get_current_name_scope(), name)
+            return call(*args, **kwargs)
+
+        return noted
+
+    def call_model(*inputs: Any) -> Any:
+        with ExitStack() as stand_ins:
+            for layer in model._flatten_layers():
+                stand_ins.enter_context(shadowed(layer, "call", noting(layer.name, layer.call)))
+            return files.keras_call(model)(*inputs)
+
+    return call_model
 
 
 def _with_constant_weights(function: Any) -> Any:

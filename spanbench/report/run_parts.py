@@ -83,6 +83,7 @@ def repeats_table(run: Run) -> Table | None:
             "score": performance.value,
             "time_ns": round_time_ns(repeat),
             "outcome": ("VALID" if performance.valid else "INVALID")
+            + " (machine busy)" * bool(performance.competing_cores)
             + (", the median" if performance.valid and performance == run.performance else ""),
         }
         for number, (repeat, performance) in enumerate(zip(repeats, passes, strict=True), 1)

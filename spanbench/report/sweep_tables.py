@@ -196,3 +196,5 @@ def _unlike_environments(runs: Sequence[Run]) -> Iterator[str]:
     for what, values in found.items():
         if len(values) > 1:
             yield f"Cells ran on different {what} ({', '.join(sorted(values))}); compare with care."
+    if run.performance and run.performance.competing_cores:
+        yield "other processes competed for the CPU, so do not trust its times"

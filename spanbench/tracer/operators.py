@@ -31,14 +31,16 @@ class Operator(NamedTuple):
     0 for one that ran on `thread` itself, whose parent is whatever span is around it.
     """
     scopes: tuple[str, ...] = ()
-    """From `scopes_of`."""
+    """The full paths of the layers around it, outermost first, as in `("a", "a.b")`."""
     attributes: Attributes = ()
+    """Pairs of a key and a value, such as `op.input_shapes` and `op.flops`."""
 
 
 @dataclass(frozen=True)
 class Capture:
     operators: list[Operator]
     dropped: int = 0
+    """How many the profiler lost."""
     gpu: GpuCapture | None = None
 
     def event_count(self) -> int:
@@ -55,11 +57,7 @@ def scopes_of(names: Iterable[str], layers: Container[str] | None = None) -> tup
     for name in names:
         if block := block_named_by(name):
             scopes.append(BLOCK_PREFIX + block)
-            continue
-        if layers is not None and name not in layers:
-            # TensorFlow numbers the scope of a layer that is called again.
-            name = re.sub(r"_\d+$", "", name)
-        if not _NOT_A_LAYER.fullmatch(name) and (layers is None or name in layers):
+        elif not _NOT_A_LAYER.fullmatch(name) and (layers is None or name in layers):
             path = _extended(path, name)
             scopes.append(path)
     return tuple(scopes)

@@ -76,3 +76,8 @@ class Recording:
         )
         arrays |= {name: json.loads(str(arrays[name])) for name in _AS_JSON}
         return cls(sites=sites, **arrays)
+
+
+def layer_site(path: str, layer: object) -> Site:
+    kind = type(layer).__name__
+    return Site(path or kind, "layer", "framework", path, (("layer.type", kind),))

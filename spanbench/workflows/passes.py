@@ -119,7 +119,8 @@ class Passes:
             self._resize_after(performance)
         performance.planned_memory_bytes = self.prepared.planned_memory_bytes
         if len(usage := self._supervisor.usage) == 2:
-            threads = self._plan.threads * self._serving.workers
+            on_cpu = self.prepared.system.model.device == "cpu"
+            threads = (self._plan.threads if on_cpu else 1) * self._serving.workers
             performance.competing_cores = competing_cores(usage[0], usage[1], threads)
         logs.rename(self._folder / layout.PERFORMANCE)
         keep(performance)

@@ -144,7 +144,7 @@ def _choose_dataset(settings: RunSettings, manifest: Manifest, notes: list[str])
         raise InputError(f"--data-dir: {name} reads no files; name the data with --dataset")
     if settings.mode is not Mode.PERFORMANCE and name not in registered("scorer"):
         raise InputError(
-            f"{name} has no labels to score against; use --mode performance, "
+            f"{name} has no labels or no scorer; use --mode performance, "
             f"or a --dataset with labels: {', '.join(sorted(registered('scorer')))}"
         )
     has_no_files = needs_data_dir and not settings.data_dir and not settings.dataset

@@ -1,5 +1,7 @@
 """`score`: any LoadGen accuracy log, scored with no model loaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +12,8 @@ from spanbench.conf.manifest import ANY_BACKEND, Manifest
 from spanbench.conf.registry import load_plugin, registered
 from spanbench.conf.tasks import Detection
 from spanbench.datasets.base import Dataset, DatasetRequest, samples_in
-from spanbench.errors import InputError, unknown_name
+from spanbench.errors import InputError, RunError, SpanbenchError, unknown_name
+from spanbench.harness.link import describe_exception
 from spanbench.harness.supervisor import Listener
 from spanbench.models.reference import resolve_reference
 from spanbench.models.tokenizer import find_tokenizer
@@ -53,7 +56,8 @@ def score_accuracy_log(request: ScoreRequest, listener: Listener) -> ScoredLog:
         raise InputError(f"--out: cannot write {out}; name a new file in a folder that exists")
     manifest = resolve_reference(request.model) if request.model else None
     name = _dataset_name(request, manifest)
-    dataset = _open_dataset(name, request, manifest)
+    with _as_our_error(name):
+        dataset = _open_dataset(name, request, manifest)
     require_scorable(dataset)
     wanted, read = samples_in(dataset, request.count), 0
 
@@ -63,7 +67,8 @@ def score_accuracy_log(request: ScoreRequest, listener: Listener) -> ScoredLog:
             listener.progress("scoring", read / wanted, "")
         read += 1
 
-    score, answered = score_log(log, name, dataset, wanted, step, request.response_dtype)
+    with _as_our_error(name):
+        score, answered = score_log(log, name, dataset, wanted, step, request.response_dtype)
     if answered < wanted:
         note = f"the log answers {answered:,} of {wanted:,} samples; only those are scored"
         if hasattr(dataset, "item_ends") and hasattr(dataset, "tokenizer"):
@@ -73,9 +78,21 @@ def score_accuracy_log(request: ScoreRequest, listener: Listener) -> ScoredLog:
     return ScoredLog(accuracy, score.text, _save(score, log, request.out, listener))
 
 
+@contextmanager
+def _as_our_error(dataset: str) -> Iterator[None]:
+    """A plug-in's code runs in this process here, and not in a child."""
+    try:
+        yield
+    except SpanbenchError:
+        raise
+    except Exception as error:
+        raise RunError(f"scoring {dataset} failed: {describe_exception(error)}") from error
+
+
 def _find_log(path: Path) -> Path:
     """A folder stands for its log."""
-    for log in (path, path / layout.ACCURACY_LOG, path / layout.ACCURACY / layout.ACCURACY_LOG):
+    folders = (path, path / layout.ACCURACY, path / layout.UNFINISHED)
+    for log in (path, *(folder / layout.ACCURACY_LOG for folder in folders)):
         if log.exists() and not log.is_dir():
             return log
     raise InputError(

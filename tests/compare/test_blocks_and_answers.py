@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import spanbench
 from spanbench.analysis.agreement import compare_outputs
-from spanbench.analysis.block_differences import OUTSIDE, REST, block_differences
+from spanbench.analysis.block_differences import OUTSIDE, REST, Side, block_differences
+from tests.support import torch_factory
 
 LOGITS = np.array([[1, 10, 9.999], [-10, 0, 3]], dtype=np.float32)
 
@@ -13,8 +15,9 @@ def transformer(blocks=6):
     return {"embed": 5, **layers, OUTSIDE: 7}
 
 
-def rows(first, second, one_model=True, fuse_forward=()):
-    blocks = block_differences({"a": first, "b": second}, one_model, fuse_forward)
+def rows(first, second, one_model=True, forward=False):
+    sides = {"a": Side(first), "b": Side(second, forward)}
+    blocks = block_differences(sides, one_model)
     return {block.path: tuple(block.times_ns.values()) for block in blocks}
 
 
@@ -43,10 +46,21 @@ def test_fused_layers_are_compared_together_and_never_as_a_saving():
 
 def test_layers_fused_into_the_one_before_are_compared_with_that_one():
     eager = {"conv": 50, "bn": 10, "relu": 5, "head": 20, "softmax": 2}
-    assert rows(eager, {"conv": 40, "head": 9}, fuse_forward="b") == {
+    assert rows(eager, {"conv": 40, "head": 9}, forward=True) == {
         "conv + bn + relu": (65, 40),
         "head + softmax": (22, 9),
     }
+
+
+@pytest.mark.slow
+def test_convolutions_that_an_export_folded_are_compared_with_themselves():
+    comparison = spanbench.compare(
+        torch_factory("with_batch_norms"), backend=["pytorch", "onnxruntime"], rounds=1,
+        inputs="x:16x8x8:float32", duration=0.1, trace_level="framework", trace_queries=3,
+    )  # fmt: skip
+    # On some CPUs, the last layer has an operator of its own, which reorders the output.
+    paths = {block.path.removesuffix(" + 5") for block in comparison.blocks}
+    assert paths - {OUTSIDE, "5"} == {"0 + 1 + 2", "3 + 4"}
 
 
 def agreement(theirs, ours):

@@ -15,19 +15,23 @@ from tests.support import factory
     [(2, 2, 4, 1), (2, 2, 2, None), (2, 0.4, 4, None), (1, 1, 4, None), (2, 5, 2, 2.5)],
 )
 def test_only_work_that_leaves_too_few_cpus_counts(monkeypatch, window_s, others_s, threads, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 4)
     assert competing_cores(Usage(5, 7), Usage(5 + window_s, 7 + others_s), threads) == cores
 
 
-@pytest.mark.slow
-def test_a_busy_neighbour_is_reported(cli):
-    neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+@pytest.mark.alone
+def test_a_busy_neighbour_is_reported_and_the_models_own_work_is_not(cli):
+    flags = ("--input", "x:4:float32", "--duration", 2, "--threads", len(os.sched_getaffinity(0)))
+    assert "other processes" not in cli("run", factory("spins_1_ms"), *flags).out
+    spin = [sys.executable, "-c", "while True: pass"]
+    neighbours = [subprocess.Popen(spin) for _ in os.sched_getaffinity(0)]
     try:
-        flags = ("--duration", 2, "--threads", len(os.sched_getaffinity(0)), "--out", "out")
-        done = cli("run", factory("sleeps_5_ms"), "--input", "x:4:float32", *flags)
+        done = cli("run", factory("spins_1_ms"), *flags, "--out", "out")
     finally:
-        neighbour.kill()
-    assert spanbench.load("out").performance.competing_cores >= 0.4
+        for neighbour in neighbours:
+            neighbour.kill()
+    assert spanbench.load("out").performance.competing_cores >= 0.5
     assert "other processes took" in done.out
 
 

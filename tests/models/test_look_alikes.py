@@ -57,9 +57,11 @@ def test_a_resize_does_not_decide_the_precision():
 @pytest.mark.slow
 def test_tensorflows_own_scopes_are_not_layers_of_a_keras_model():
     model = compiling_factory("keras_with_inner_scopes")
-    run = spanbench.run(model, trace_level="framework", user_conf=shortest_run(), trace_queries=3)
-    parts = {part for path in run.spans()["layer"].to_pylist() if path for part in path.split(".")}
-    assert {"norm", "shared"} <= parts <= {"net", "norm", "shared"}
+    run = spanbench.run(model, trace_level="library", user_conf=shortest_run(), trace_queries=1)
+    operators = [span for span in run.spans().to_pylist() if span["kind"] == "op"]
+    assert {op["layer"] for op in operators} - {None} == {"net.dense", "net.norm", "net.dense_1"}
+    products = sorted(op["layer"] for op in operators if "MatMul" in op["name"])
+    assert products == ["net.dense", "net.dense", "net.dense_1"]
 
 
 def test_an_mxnet_models_files_include_its_weights():

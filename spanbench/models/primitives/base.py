@@ -13,6 +13,7 @@ Tensor = Any
 """The framework's own."""
 Layer = Callable[..., Tensor]
 
+_NOT_WEIGHTS = ("num_batches_tracked", "position_ids")
 BATCH_NORM_EPSILON = 1e-5
 LAYER_NORM_EPSILON = 1e-12
 MASKED = -1e4
@@ -31,8 +32,7 @@ class Primitives(ABC):
             self._weights = load_file(weights_path)
         except (SafetensorError, TypeError) as error:
             raise InputError(f"{weights_path} is not a whole safetensors file: {error}") from None
-        # Integers are counters and positions, which no definition reads.
-        self._unread = {name for name, array in self._weights.items() if array.dtype.kind == "f"}
+        self._unread = {name for name in self._weights if not name.endswith(_NOT_WEIGHTS)}
 
     def require_all_read(self) -> None:
         """A deeper network's file has every tensor of a shallower one, and would run cut short."""

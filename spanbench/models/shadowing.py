@@ -1,14 +1,7 @@
-"""What agents share to put a span around each of a model's layers."""
+"""Standing in for one object's method, for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from spanbench.tracer.recording import Site
-
-
-def layer_site(path: str, layer: object) -> Site:
-    kind = type(layer).__name__
-    return Site(path or kind, "layer", "framework", path, (("layer.type", kind),))
 
 
 @contextmanager
