@@ -1,7 +1,10 @@
 import json
 import os
+import pty
+import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -137,3 +140,17 @@ def write_images(folder, count):
         pixels[..., channel] += 128
         (folder / name).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / name / f"{number}.png")
+
+
+def on_a_terminal(*arguments, **variables):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm-256color", "NO_COLOR": ""} | variables
+    command = subprocess.Popen([COMMAND, *arguments], stdout=theirs, stderr=theirs, env=environment)
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    os.close(ours)
+    command.wait()
+    return screen

@@ -27,7 +27,7 @@ class RunMetadataProfiler:
     def __init__(self, traced_call: Callable[..., Any], graph: FrozenGraph | None) -> None:
         """With no graph, operators have no layers."""
         self._call = traced_call
-        self._scopes, self._nodes = (graph.scopes, graph.nodes()) if graph else (lambda _: (), {})
+        self._graph, self._nodes = graph, graph.nodes() if graph else {}
         self._calls: list[tuple[int, int, Any]] = []
 
     @contextmanager
@@ -68,6 +68,6 @@ class RunMetadataProfiler:
             node.all_start_nanos + node.op_start_rel_nanos,
             node.all_start_nanos + node.op_end_rel_nanos,
             call_ns,
-            self._scopes(member),
+            self._graph.scopes(member) if self._graph else (),
             tuple((key, value) for key, value in attributes.items() if value),
         )

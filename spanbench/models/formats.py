@@ -124,7 +124,8 @@ def is_state_dict(path: str) -> bool:
         for name in archive.namelist():
             if name.partition("/")[2] == "data.pkl":
                 with archive.open(name) as pickled:
-                    return b"_modules" not in pickled.read(_PICKLE_START_BYTES)
+                    start = pickled.read(_PICKLE_START_BYTES)
+                return b"_rebuild_tensor" in start and b"_modules" not in start
     return False
 
 

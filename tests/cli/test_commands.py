@@ -1,11 +1,8 @@
 import inspect
 import json
-import os
-import pty
 import re
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import onnxruntime
@@ -14,7 +11,7 @@ import pytest
 import spanbench
 from spanbench.cli import run_command
 from spanbench.conf.settings import RunSettings
-from tests.support import COMMAND, ROOT, factory, logged, result_in
+from tests.support import ROOT, factory, logged, on_a_terminal, result_in
 
 QUICK = ("--backend", "numpy", "--duration", 0.1)
 
@@ -56,18 +53,11 @@ def test_the_summary_reads_at_a_glance_and_users_text_stays_text(cli):
     assert "\x1b" not in done.out + done.err
 
 
-def test_a_terminal_gets_a_progress_bar(monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
-    ours, theirs = pty.openpty()
-    arguments = ["run", factory("sleeps_5_ms"), "--input", "x:4:float32", "--duration", "1.5"]
-    command = subprocess.Popen([COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=theirs)
-    os.close(theirs)
-    screen = b""
-    with suppress(OSError):
-        while chunk := os.read(ours, 4096):
-            screen += chunk
-    os.close(ours)
-    assert command.wait() == 0
+def test_a_terminal_gets_a_progress_bar():
+    screen = on_a_terminal(
+        "run", factory("sleeps_5_ms"), "--input", "x:4:float32", "--duration", "1.5"
+    )
+    assert b"VALID" in screen
     assert re.search(rb"Performance pass .*[1-9]\d* samples", screen)
 
 

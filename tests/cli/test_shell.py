@@ -1,18 +1,16 @@
 """The command among pipes, terminals and completion."""
 
 import os
-import pty
 import re
 import subprocess
 import sys
 import tomllib
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from spanbench.analysis.views import View
-from tests.support import COMMAND, ROOT, result_in
+from tests.support import COMMAND, ROOT, on_a_terminal, result_in
 
 FORMAT_1 = ROOT / "tests/fixtures/run-format-1"
 COLOUR = rb"\x1b\[(\d+;)*(3[0-8]|9[0-7])[;m]"
@@ -24,20 +22,6 @@ def bash(script, **variables):
     return subprocess.run(
         ["bash", "-c", script], capture_output=True, text=True, env=environment, check=False
     )
-
-
-def on_a_terminal(*arguments, **variables):
-    ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm-256color", "NO_COLOR": ""} | variables
-    command = subprocess.Popen([COMMAND, *arguments], stdout=theirs, stderr=theirs, env=environment)
-    os.close(theirs)
-    screen = b""
-    with suppress(OSError):
-        while chunk := os.read(ours, 4096):
-            screen += chunk
-    os.close(ours)
-    command.wait()
-    return screen
 
 
 def test_the_version_is_the_projects(cli):

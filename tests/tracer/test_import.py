@@ -253,7 +253,7 @@ WHOLE = json.dumps({"traceEvents": [event("cpu_op", "aten::mm", 1, 100, 50)] * 5
         (WHOLE.replace(b"100", b"1e999999"), "is not a time"),
         (b'{"traceEvents": [3]}', "is damaged: event 1"),
         (b'{"a": ' + b"[" * 100_000, "nests deeper than 64"),
-        (gzip.compress(b'{"a": ' + b" " * 20_000_000, 1), "an entry of over 8 MB"),
+        (gzip.compress(b'{"a": ' + b" " * 20_000_000, 1), "unpacks to over 200 times"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
