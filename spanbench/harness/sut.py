@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from itertools import repeat
-from queue import Empty, Queue, SimpleQueue
+from queue import Queue
 from time import perf_counter_ns
 
 from spanbench.conf.choices import Scenario
@@ -11,12 +10,10 @@ from spanbench.harness.batching import split_query
 from spanbench.harness.executor import Executor, Issue, Pipeline
 from spanbench.harness.link import Link
 from spanbench.harness.pool import SamplePool
+from spanbench.harness.server_queue import Batch, ServerQueue
 from spanbench.harness.timings import Timings
 
 Task = Callable[[Executor], None]
-_Waiting = tuple[int, int, int]
-"""A Server query: its id, sample index and issue time."""
-_FLUSH: _Waiting = (-1, -1, -1)
 
 
 def build_sut(scenario: Scenario, pipeline: Pipeline, link: Link, timings: Timings) -> "Sut":
@@ -121,78 +118,37 @@ class _ThreadedSut(Sut):
 
 
 class _ServerSut(_ThreadedSut):
-    """LoadGen's thread only queues. A free worker takes all that is waiting, up to a full batch.
-
-    Both hold the interpreter lock for every line here, so each counts against the peak rate.
-    """
+    """LoadGen's thread only queues. A free worker takes all that is waiting, up to a full batch."""
 
     def __init__(self, pipeline: Pipeline, link: Link, timings: Timings) -> None:
         super().__init__(pipeline, link, timings)
-        self._waiting: SimpleQueue[_Waiting] = SimpleQueue()
-        self._flushed = False
-        self.callback = self._queueing_callback()
+        self._queue = ServerQueue(pipeline.serving)
+        self.callback = self._queue.callback(link.fail)
 
     def start(self) -> None:
-        self._flushed = False
+        self._queue.open()
         self._post(self._serve)
 
     def flush(self) -> None:
-        self._waiting.put(_FLUSH)
+        self._queue.close()
         self._wait()
 
-    def _queueing_callback(self) -> Issue:
-        put, now, fail = self._waiting.put, perf_counter_ns, self._link.fail
-
-        def issue(ids: list[int], indices: list[int]) -> None:
-            try:
-                if len(ids) == 1:
-                    put((ids[0], indices[0], now()))
-                else:
-                    # With `coalesce_queries`.
-                    for query in zip(ids, indices, repeat(now())):
-                        put(query)
-            except BaseException as error:
-                fail(error)
-
-        return issue
-
     def _serve(self, executor: Executor) -> None:
-        pool, run = self._pipeline.pool, executor.run
+        pool, take, run = self._pipeline.pool, self._queue.take, executor.run
         while True:
             # One worker fills its batch at a time, or idle ones would split it between them.
             with self._taking:
-                queries = self._collect()
-            if not queries:
+                queries = take()
+            if not queries[0]:
                 return
             for batch in _by_shape(queries, pool) if len(pool.groups) > 1 else (queries,):
-                ids, indices, issued_ns = zip(*batch, strict=True)
-                run(list(ids), list(indices), issued_ns)
-
-    def _collect(self) -> list[_Waiting]:
-        """Wait for one query, then for more until it has waited the batch delay."""
-        serving, waiting = self._pipeline.serving, self._waiting
-        queries: list[_Waiting] = []
-        while not self._flushed and (room := serving.max_batch_size - len(queries)):
-            if (ready := waiting.qsize()) or not queries:
-                for _ in range(min(room, ready or 1)):
-                    queries.append(waiting.get())
-            else:
-                left_ms = serving.max_batch_delay_ms - (perf_counter_ns() - queries[0][2]) / 1e6
-                if left_ms <= 0:
-                    break
-                try:
-                    queries.append(waiting.get(timeout=left_ms / 1e3))
-                except Empty:
-                    break
-            # Nothing follows it in the queue.
-            if queries[-1] is _FLUSH:
-                self._flushed = True
-                queries.pop()
-        return queries
+                run(*batch)
 
 
-def _by_shape(queries: list[_Waiting], pool: SamplePool) -> Iterable[list[_Waiting]]:
-    batches: dict[int, list[_Waiting]] = {}
-    for query in queries:
-        batches.setdefault(pool.group_of[query[1]], []).append(query)
+def _by_shape(queries: Batch, pool: SamplePool) -> Iterable[Batch]:
+    batches: dict[int, Batch] = {}
+    for query in zip(*queries, strict=True):
+        batch = batches.setdefault(pool.group_of[query[1]], ([], [], []))
+        for column, value in zip(batch, query, strict=True):
+            column.append(value)
     return batches.values()
