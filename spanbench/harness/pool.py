@@ -41,12 +41,25 @@ class SamplePool:
         """`indices` can hold duplicates: MultiStream pads its last query with them."""
         self.unload()
         self.order = indices
-        by_shape: dict[object, list[tuple[int, Sample]]] = {}
+        # The first sample's shape is most often that of all, and those go straight to their rows:
+        # memory that is freed after a second copy does not always go back to the system.
+        usual, others = Group([], []), dict[object, list[tuple[int, Sample]]]()
         for index in indices:
             sample = self._load_sample(index)
-            by_shape.setdefault(tuple(array.shape for array in sample), []).append((index, sample))
-        for members in by_shape.values():
-            self._add_group(members)
+            usual.arrays = usual.arrays or _room_for(len(indices), sample)
+            shapes = [array.shape for array in sample]
+            if shapes == [stacked.shape[1:] for stacked in usual.arrays]:
+                _append(usual, index, sample)
+            else:
+                others.setdefault(tuple(shapes), []).append((index, sample))
+        if indices:
+            self._add(usual)
+        for members in others.values():
+            group = Group([], _room_for(len(members), members[0][1]))
+            members.reverse()
+            while members:
+                _append(group, *members.pop())
+            self._add(group)
 
     def unload(self) -> None:
         for contents in (self.groups, self.group_of, self.alone, self._row_of):
@@ -66,20 +79,23 @@ class SamplePool:
         rows = [self._row_of[index] for index in indices]
         return [array.take(rows, axis=0) for array in group.arrays]
 
-    def _add_group(self, members: list[tuple[int, Sample]]) -> None:
-        group = Group(
-            [index for index, _ in members],
-            [_aligned_empty((len(members), *array.shape), array.dtype) for array in members[0][1]],
-        )
-        # Emptied as it is copied, so that the set is never in memory twice.
-        while members:
-            index, sample = members.pop()
-            row = len(members)
-            for stacked, array in zip(group.arrays, sample, strict=True):
-                stacked[row] = array
+    def _add(self, group: Group) -> None:
+        # Rows that were never written take no memory.
+        group.arrays = [stacked[: len(group.indices)] for stacked in group.arrays]
+        for row, index in reversed(list(enumerate(group.indices))):
             self.group_of[index], self._row_of[index] = len(self.groups), row
             self.alone[index] = tuple(stacked[row : row + 1] for stacked in group.arrays)
         self.groups.append(group)
+
+
+def _room_for(count: int, like: Sample) -> list[Array]:
+    return [_aligned_empty((count, *array.shape), array.dtype) for array in like]
+
+
+def _append(group: Group, index: int, sample: Sample) -> None:
+    for stacked, array in zip(group.arrays, sample, strict=True):
+        stacked[len(group.indices)] = array
+    group.indices.append(index)
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
