@@ -183,6 +183,8 @@ def _notes_of(run: Run) -> Iterator[str]:
     yield from run.notes
     if run.performance and run.performance.compilations:
         yield "the model compiled while it was timed"
+    if run.performance and run.performance.competing_cores:
+        yield "other processes competed for the CPU, so do not trust its times"
 
 
 def _unlike_environments(runs: Sequence[Run]) -> Iterator[str]:
@@ -196,5 +198,3 @@ def _unlike_environments(runs: Sequence[Run]) -> Iterator[str]:
     for what, values in found.items():
         if len(values) > 1:
             yield f"Cells ran on different {what} ({', '.join(sorted(values))}); compare with care."
-    if run.performance and run.performance.competing_cores:
-        yield "other processes competed for the CPU, so do not trust its times"

@@ -1,13 +1,17 @@
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import spanbench
+from spanbench.analysis.sweep import open_sweep
 from spanbench.harness.other_load import Usage, competing_cores
+from spanbench.report.sweep_tables import cautions
 from tests.compare.stored import stored_run
-from tests.support import factory
+from tests.support import ROOT, factory
 
 
 @pytest.mark.parametrize(
@@ -33,6 +37,14 @@ def test_a_busy_neighbour_is_reported_and_the_models_own_work_is_not(cli):
             neighbour.kill()
     assert spanbench.load("out").performance.competing_cores >= 0.5
     assert "other processes took" in done.out
+
+
+def test_a_sweep_names_the_cell():
+    folder = Path(shutil.copytree(ROOT / "tests/fixtures/sweep-format-1", "sweep"))
+    (path,) = folder.glob("cells/*/result.json")
+    path.write_text(path.read_text().replace('"traced":', '"competing_cores": 1.0, "traced":'))
+    (caution,) = [text for text in cautions(open_sweep(folder)) if "competed" in text]
+    assert caution.startswith("batch=8 dtype=float32: ")
 
 
 def test_a_comparison_says_so_beside_its_verdict(cli):
