@@ -13,6 +13,8 @@ from spanbench.store.trace_result import Overhead
 from tests.compare.stored import REAL_RUN, stored_run
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_show_gives_the_result_without_the_trace(cli):
     shutil.copytree(REAL_RUN, "run")

@@ -8,8 +8,9 @@ import pytest
 from tests.compare.stored import stored_run
 from tests.support import factory, saved_outputs
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_a_state_dict_is_named_before_any_trust_is_asked_for(cli):
     import torch
 

@@ -12,6 +12,8 @@ import pytest
 from spanbench.analysis.views import View
 from tests.support import COMMAND, ROOT, on_a_terminal, result_in
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = ROOT / "tests/fixtures/run-format-1"
 COLOUR = rb"\x1b\[(\d+;)*(3[0-8]|9[0-7])[;m]"
 

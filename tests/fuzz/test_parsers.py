@@ -15,6 +15,8 @@ from spanbench.errors import InputError
 from tests.accuracy_logs import log_text
 from tests.fuzz import targets
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = int(os.environ.get("SPANBENCH_FUZZ_EXAMPLES", 0))
 fuzzing = settings(
     max_examples=EXAMPLES or 100,

@@ -13,6 +13,8 @@ from spanbench.report.sweep_tables import cautions
 from tests.compare.stored import stored_run
 from tests.support import ROOT, factory
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("window_s", "others_s", "threads", "cores"),

@@ -14,6 +14,8 @@ from spanbench.models.fetch import fetch
 from spanbench.models.local_files import files_at
 from tests.support import compiling_factory, load_in_process, shortest_run
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_deeper_networks_weights_are_not_run_cut_short(cli):
     weights = load_file(trained_digits_weights())
@@ -23,7 +25,6 @@ def test_a_deeper_networks_weights_are_not_run_cut_short(cli):
     assert "'fc4.weight'" in done.error
 
 
-@pytest.mark.slow
 def test_a_jax_export_keeps_the_names_that_sorting_would_swap():
     import jax
 
@@ -41,7 +42,6 @@ def test_a_jax_export_keeps_the_names_that_sorting_would_swap():
     assert [out[0, 0] for out in chosen.predict(inputs)] == [22]
 
 
-@pytest.mark.slow
 def test_a_resize_does_not_decide_the_precision():
     import torch
 
@@ -54,7 +54,6 @@ def test_a_resize_does_not_decide_the_precision():
     assert product_dtype(call) == "bfloat16"
 
 
-@pytest.mark.slow
 def test_tensorflows_own_scopes_are_not_layers_of_a_keras_model():
     model = compiling_factory("keras_with_inner_scopes")
     run = spanbench.run(model, trace_level="library", user_conf=shortest_run(), trace_queries=1)

@@ -11,6 +11,8 @@ from spanbench.datasets.sample_cache import cached_sample
 from spanbench.store.cache import cached_folder, fingerprint
 from tests.support import COMMAND, factory, result_in, write_images
 
+pytestmark = pytest.mark.slow
+
 
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
@@ -80,7 +82,6 @@ def test_a_wrong_limit_is_refused_before_a_run(cli, monkeypatch, limit):
     assert "SPANBENCH_CACHE_GB should be a number of gigabytes" in done.error
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("limit_gb", ["10", "0.04"], ids=["roomy", "evicting"])
 def test_jobs_that_share_an_empty_cache_all_get_the_right_score(empty_cache, monkeypatch, limit_gb):
     monkeypatch.setenv("SPANBENCH_CACHE_GB", limit_gb)
