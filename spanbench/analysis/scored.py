@@ -2,6 +2,7 @@
 
 from spanbench.analysis.intervals import Ints
 from spanbench.conf.choices import Scenario
+from spanbench.errors import InputError
 from spanbench.store import layout
 from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
@@ -9,7 +10,10 @@ from spanbench.store.tables import read_columns
 
 
 def batch_columns(run: Run, *names: str) -> list[Ints]:
-    return read_columns(run.folder / layout.BATCHES, *names)
+    columns = read_columns(path := run.folder / layout.BATCHES, *names)
+    if not len(columns[0]):
+        raise InputError(f"{path} is damaged: it is empty")
+    return columns
 
 
 def batch_times_ns(run: Run) -> Ints:

@@ -28,6 +28,7 @@ from spanbench.tracer.hardware.gpu_gauges import ENERGY, GpuGauge
 
 POLL_S = 0.5
 _STACK_DUMP_S = 1.0
+_DETAILS = "; details are in "
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -210,7 +211,12 @@ class _Watch:
         )
 
     def _fail(self, cause: str) -> NoReturn:
-        raise RunError(f"{self._phase.label} failed: {cause}; details are in {self._log_path}")
+        raise RunError(f"{self._phase.label} failed: {cause}{_DETAILS}{self._log_path}")
+
+
+def without_log(error: object) -> str:
+    """A child's failure, less the path of its log."""
+    return str(error).partition(_DETAILS)[0]
 
 
 def _describe_exit(status: int) -> str:

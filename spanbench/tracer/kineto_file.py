@@ -64,7 +64,7 @@ class KinetoFile:
         return InputError(f"{self.path} is not a PyTorch profiler trace: {why}; {_FIX}")
 
     def _refuse_early(self, file: io.BufferedReader, is_packed: bool) -> None:
-        """Unpacking is a hundred times quicker than parsing up to the limit would be."""
+        """Unpacking is far quicker than parsing up to the limit would be."""
         json_bytes = file_bytes = os.fstat(file.fileno()).st_size
         if is_packed:
             json_bytes, unpacked = 0, gzip.GzipFile(fileobj=file)

@@ -14,7 +14,7 @@ from spanbench.conf.choices import TraceLevel
 from spanbench.conf.settings import check_settings
 from spanbench.errors import InputError, SpanbenchError, unknown_name
 from spanbench.harness.cupti_check import CuptiJob, check_cupti
-from spanbench.harness.supervisor import Listener, Supervisor
+from spanbench.harness.supervisor import Listener, Supervisor, without_log
 from spanbench.models.reference import resolve_reference
 from spanbench.report.diagnosis import BackendCheck, Check, DeviceCheck, Diagnosis
 from spanbench.store.result import Result
@@ -89,7 +89,7 @@ def _devices(scratch: Path, listener: Listener) -> Iterator[DeviceCheck]:
         try:
             problem = supervisor.run("cupti", check_cupti, CuptiJob(ordinal)).problem
         except SpanbenchError as error:
-            cupti = Check("broken", _without_log(error))
+            cupti = Check("broken", without_log(error))
         else:
             cupti = Check("unavailable", problem) if problem else _WORKS
         yield DeviceCheck(f"cuda:{ordinal}", name, _WORKS, cupti)
@@ -126,7 +126,7 @@ def _try(
         run = run_model(settings, _OneLabel(listener, f"trying {backend} on {device}"))
     except SpanbenchError as error:
         is_refusal = isinstance(error, InputError) and str(error).startswith("--device")
-        why = _without_log(error).partition(": ")[2] if is_refusal else _without_log(error)
+        why = without_log(error).partition(": ")[2] if is_refusal else without_log(error)
         check = Check("unavailable" if is_refusal else "broken", why)
         return BackendCheck(backend, device, check, {}), None
     return BackendCheck(backend, device, _WORKS, dict(_levels(run))), run
@@ -156,8 +156,3 @@ def _counters(run: Run, on_gpu: bool) -> dict[str, Check]:
         for name, reading in readings.items()
         if (on_gpu or name.startswith("cpu.")) and reading.unit != "J"
     }
-
-
-def _without_log(error: SpanbenchError) -> str:
-    """The trial's folder, with its log, is removed."""
-    return str(error).partition("; details are in ")[0]

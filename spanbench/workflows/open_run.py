@@ -14,7 +14,7 @@ from typing import Protocol
 from spanbench.conf.choices import Mode
 from spanbench.errors import RunError, SpanbenchError, one_line
 from spanbench.harness.preparation import Prepared, prepare
-from spanbench.harness.supervisor import Listener, Supervisor
+from spanbench.harness.supervisor import Listener, Supervisor, without_log
 from spanbench.store import layout
 from spanbench.store.atomic import remove, replacing
 from spanbench.store.result import Performance, Result, Setting, Status
@@ -213,7 +213,7 @@ class OpenRun:
 
     def _fail(self, error: SpanbenchError) -> None:
         if isinstance(error, RunError) and self._disk_is_full(str(error)):
-            cause = str(error).partition("; details are in ")[0]
+            cause = without_log(error)
             error.args = (f"{cause}; free space for {self.folder}, or choose another --out",)
         error.folder = self.folder
         self.end("failed", str(error))

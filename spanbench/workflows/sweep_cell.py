@@ -8,6 +8,7 @@ from time import perf_counter
 from spanbench.conf.choices import Mode
 from spanbench.conf.settings import RunSettings
 from spanbench.errors import InputError, SpanbenchError
+from spanbench.harness.supervisor import without_log
 from spanbench.store.run_folder import Run, load
 from spanbench.store.sweep import CellRecord, CellStatus, cell_folder
 from spanbench.workflows.open_run import RunListener
@@ -52,7 +53,7 @@ def finished_cell(values: Mapping[str, str], run: Run) -> CellRecord:
 
 
 def failed_cell(values: Mapping[str, str], error: str) -> CellRecord:
-    cause = error.partition("; details are in ")[0]
+    cause = without_log(error)
     status: CellStatus = "out_of_memory" if _OUT_OF_MEMORY.search(cause) else "failed"
     return CellRecord(values=dict(values), folder=cell_folder(values), status=status, error=error)
 
