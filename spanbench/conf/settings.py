@@ -366,6 +366,68 @@ class RunSettings(SettingValues):
         limits=_POSITIVE,
         roles=Role.NOT_COMPARED,
     )
+    concurrency: Declared[int | None, int] = Declared(
+        default=None,
+        help="The number of requests that Concurrent keeps in flight.",
+        default_help="1",
+        group=LOAD,
+        metavar="N",
+        commands=LOADGEN_COMMANDS,
+        limits={"gt": 0, "le": 20_000},
+        vary_aliases=("users",),
+        roles=Role.HEADLINE | Role.CHANGES_WORKLOAD,
+    )
+    max_ttft_ms: Declared[float | None, float] = Declared(
+        default=None,
+        help="The bound on the p99 time to the first token.",
+        group=LOAD,
+        metavar="MS",
+        commands=LOADGEN_COMMANDS,
+        limits=_POSITIVE,
+        roles=Role.HEADLINE,
+    )
+    max_tpot_ms: Declared[float | None, float] = Declared(
+        default=None,
+        help="The bound on the p99 time for each token after the first.",
+        group=LOAD,
+        metavar="MS",
+        commands=LOADGEN_COMMANDS,
+        limits=_POSITIVE,
+        roles=Role.HEADLINE,
+    )
+    input_tokens: Declared[int | None, int] = Declared(
+        default=None,
+        help="The length of each synthetic prompt.",
+        default_help="128",
+        group=DATA,
+        metavar="N",
+        limits={"gt": 0, "le": 2_000_000},
+        roles=Role.CHANGES_SAMPLES | Role.CHANGES_WORKLOAD,
+    )
+    output_tokens: Declared[int | None, int] = Declared(
+        default=None,
+        help="Generate exactly this many tokens for each prompt, even past an end token.",
+        group=DATA,
+        metavar="N",
+        limits={"ge": 2, "le": 1_000_000},
+        roles=Role.CHANGES_WORKLOAD,
+    )
+    shared_prefix_tokens: Declared[int | None, int] = Declared(
+        default=None,
+        help="Start every synthetic prompt with the same N tokens, which a server may cache.",
+        group=DATA,
+        metavar="N",
+        limits={"ge": 0, "le": 2_000_000},
+        roles=Role.CHANGES_SAMPLES | Role.CHANGES_WORKLOAD,
+    )
+    tokenizer: Declared[str | None, StrPath] = Declared(
+        default=None,
+        help="The model's tokenizer: a hub repository, a folder or a `tokenizer.json`.",
+        default_help="the model's own",
+        group=DATA,
+        metavar="NAME",
+        roles=Role.CHANGES_SAMPLES | Role.NOT_COMPARED,
+    )
 
     def loadgen_fields(self) -> dict[str, str]:
         """Map each setting that LoadGen heeds in this scenario to its field of `TestSettings`."""

@@ -16,10 +16,14 @@ class Source:
     hub: str | None = None
     revision: str | None = None
     sha256: str | None = None
+    url: str | None = None
 
     def __post_init__(self) -> None:
-        if not (self.file or self.factory or self.definition or self.hub):
-            raise ValueError("give one of file, factory, hub or definition")
+        is_local = self.file or self.factory or self.definition or self.hub
+        if not (is_local or self.url):
+            raise ValueError("give one of file, factory, hub, definition or url")
+        if self.url and is_local:
+            raise ValueError("a url names a served model; remove file, factory, definition and hub")
         if self.factory and (self.file or self.definition or self.hub):
             raise ValueError("a factory makes the whole model; remove file, definition and hub")
         if self.factory and ":" not in self.factory:

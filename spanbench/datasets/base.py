@@ -37,6 +37,14 @@ class DatasetRequest:
     text: TextOptions | None = None
     padding: bool | None = None
     """Whether samples of unequal length are padded to share a batch. None lets the class choose."""
+    input_tokens: int | None = None
+    shared_prefix_tokens: int | None = None
+    served_text: bool = False
+    """The model is behind a server that takes text, so a sample is one string and not token ids.
+
+    The string is the JSON of a text or of a list of chat messages, with `UNIQUE_MARK` in it once.
+    If the model generates, `respond` gets each answer's UTF-8 bytes as a row of its first output.
+    """
 
 
 class Dataset(Protocol):

@@ -20,6 +20,7 @@ ValidityRule = Literal[
     "token_bound",
     "early_stopping",
     "loadgen_error",
+    "failed_requests",
 ]
 _RULE_OF_OLD_REASON: dict[str, ValidityRule] = {
     "minimum duration": "minimum_duration",
@@ -62,11 +63,28 @@ class Environment(BaseModel):
 
 
 class Tokens(BaseModel):
-    """These are LoadGen's figures for a model that generates text. Offline has only the rate."""
+    """These are the figures of a model that generates text. Offline has no times."""
 
     per_second: float
     first_token_ns: dict[str, int] | None = None
     per_output_token_ns: dict[str, int] | None = None
+    chunk_gap_ns: dict[str, int] | None = None
+    """This is the time between two chunks of a streamed answer. A chunk can hold several tokens."""
+    counted_by: Literal["model", "server", "tokenizer", "chunks"] = "model"
+    mean_input: float | None = None
+    mean_output: float | None = None
+    mean_cached: float | None = None
+    """The server took this many of a prompt's tokens from its cache. None if it does not say."""
+
+
+class Client(BaseModel):
+    """This says how well our HTTP client kept up with the load on a served model."""
+
+    lag_ns: dict[str, int]
+    """This is how long the client took to get to work that was due."""
+    busy_share: float
+    """This is the share of the pass for which the client's thread was computing."""
+    was_the_limit: bool
 
 
 class Performance(BaseModel):
@@ -97,6 +115,12 @@ class Performance(BaseModel):
     """Other processes used this many cores. It is None unless that could slow the pass."""
     traced: bool
     tokens: Tokens | None = None
+    errors: dict[str, int] = Field(default_factory=dict)
+    """This counts a served model's failed requests by cause. No other figure includes them."""
+    goodput_per_second: float | None = None
+    """This is the rate of requests that succeeded within every bound, or None in a scenario
+    that has no bounds."""
+    client: Client | None = None
 
     @model_validator(mode="after")
     def _name_the_rules_of_an_old_result(self) -> Self:

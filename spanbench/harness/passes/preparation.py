@@ -18,12 +18,11 @@ from spanbench.agents.lookup import (
     other_likely_backends,
     require_installed,
 )
-from spanbench.conf.inputs import with_lengths
-from spanbench.conf.registry import load_plugin
-from spanbench.datasets.base import DatasetRequest, item_count
+from spanbench.datasets.base import item_count
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
 from spanbench.harness.passes.calibration import Calibrator, samples_to_probe
+from spanbench.harness.passes.dataset_request import dataset_request
 from spanbench.harness.passes.first_calls import (
     check_first_calls,
     computed_dtype,
@@ -56,7 +55,6 @@ from spanbench.models.signature import (
     sample_inputs,
     with_sample_inputs,
 )
-from spanbench.models.tokenizer import find_model_config, find_tokenizer
 
 MAX_DEFAULT_BATCH_BYTES = 64_000_000
 """The most input that a batch of default size holds. Activations can take a hundred times more."""
@@ -70,7 +68,7 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
 
     signature = _signature(job, artifact, connection)
     artifact = signature.artifact
-    dataset_name, data = job.data.dataset, _dataset_request(job, artifact, connection)
+    dataset_name, data = job.data.dataset, dataset_request(job, artifact, connection)
     dataset = open_dataset(dataset_name, data)
     if job.data.is_scored:
         require_scorable(dataset)
@@ -212,30 +210,6 @@ def _made_up_inputs(job: PrepareJob, inputs: Inputs) -> list[str]:
         if spec.name not in job.model.constants
         if job.data.dataset == SYNTHETIC or spec.constant is not None
     ]
-
-
-def _dataset_request(
-    job: PrepareJob, artifact: Artifact, connection: SupervisorConnection
-) -> DatasetRequest:
-    inputs = sample_inputs(artifact.inputs)
-    if job.data.dataset == SYNTHETIC:
-        with_defaults = tuple(with_lengths(spec, artifact.default_lengths) for spec in inputs)
-        if with_defaults != inputs:
-            connection.note(
-                f"samples are {', '.join(map(str, with_defaults))}; --input changes that"
-            )
-        inputs = with_defaults
-    tokenizer, dataset_class = None, load_plugin("dataset", job.data.dataset)
-    needs_config = getattr(dataset_class, "needs_model_config", False)
-    if getattr(dataset_class, "needs_tokenizer", False):
-        tokenizer = find_tokenizer(job.data.request.tokenizer, job.model.source)
-    return replace(
-        job.data.request,
-        inputs=inputs,
-        processor_dir=artifact.processor_dir,
-        tokenizer=tokenizer,
-        config_file=find_model_config(job.model.source) if needs_config else None,
-    )
 
 
 def _converted(

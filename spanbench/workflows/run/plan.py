@@ -9,11 +9,9 @@ from spanbench.agents.choice import choose_backend
 from spanbench.agents.lookup import check_options, require_installed
 from spanbench.conf.choices import Mode, Rules, Scenario
 from spanbench.conf.manifest import Manifest
-from spanbench.conf.option_values import TEXT_OPTIONS
 from spanbench.conf.registry import load_plugin, registered
 from spanbench.conf.settings import SETTINGS, RunSettings
 from spanbench.conf.source import Source
-from spanbench.conf.tasks import Generation
 from spanbench.conf.user_conf import read_user_conf
 from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.synthetic import SYNTHETIC
@@ -32,12 +30,11 @@ from spanbench.harness.rules.load_settings import LoadGenSettings, resolve_rules
 from spanbench.harness.supervisor.interpreter import find_interpreter
 from spanbench.harness.supervisor.process import Listener, Supervisor
 from spanbench.models.fetch import require_reader, require_trust, require_weights
-from spanbench.models.manifest_overrides import with_options
 from spanbench.models.reference import HUB_PREFIX, resolve_reference, source_format, with_hub_files
-from spanbench.models.tokenizer import is_encoder_decoder
 from spanbench.store import layout
 from spanbench.store.cache_space import limit_bytes
 from spanbench.workflows.run.environment import usable_cores
+from spanbench.workflows.run.task import complete_manifest
 
 SERVER_BATCH_SIZE = 8
 OFFLINE_BATCH_SIZE = 32
@@ -158,7 +155,7 @@ def plan_run(asked: RunSettings) -> Plan:
     limit_bytes()
     manifest = resolve_reference(asked.model)
     settings = _with_manifest_values(asked, manifest)
-    manifest = _complete_manifest(manifest, settings)
+    manifest = complete_manifest(manifest, settings)
     if asked.model.startswith(HUB_PREFIX):
         manifest = with_hub_files(manifest)
     backend, source = choose_backend(manifest, settings.backend)
@@ -192,20 +189,6 @@ def _with_manifest_values(settings: RunSettings, manifest: Manifest) -> RunSetti
     if len(inputs) == len(manifest.inputs):
         return settings.refined("default", inputs=tuple(inputs.values()))
     return settings
-
-
-def _complete_manifest(manifest: Manifest, settings: RunSettings) -> Manifest:
-    """Add to the manifest what the data set needs and what `--option` changes."""
-    dataset = load_plugin("dataset", settings.dataset or SYNTHETIC)
-    if getattr(dataset, "needs_generation", False) and manifest.generation is None:
-        manifest = manifest.model_copy(update={"generation": Generation()})
-    generation = getattr(dataset, "generation_for_encoder_decoders", None)
-    if generation and manifest.generation is None and is_encoder_decoder(manifest.main_source):
-        manifest = manifest.model_copy(update={"generation": generation})
-    for key in set(TEXT_OPTIONS) & set(settings.options) - {*getattr(dataset, "text_options", ())}:
-        reader = "audio" if key == "language" else "text"
-        raise InputError(f"--option {key} is for --dataset {reader}; add that, or drop the option")
-    return with_options(manifest, settings.options)
 
 
 def _require_loadable(source: Source, settings: RunSettings) -> None:
