@@ -31,6 +31,8 @@ class ModelRequest:
     workers: int = 1
     """How many threads may call `predict` at once."""
     options: dict[str, str] = field(default_factory=dict)
+    timeout: float = 300
+    """After this many seconds, a request to a served model has failed."""
 
 
 class Agent(Protocol):
@@ -113,6 +115,8 @@ class Backend:
     """Given a function that calls the model, describes a training mode that no answer shows."""
     selftest_model: str | None = None
     """The `module:function` that builds the model of `doctor --selftest`."""
+    describe_served: Callable[[str, ModelRequest], Artifact] | None = None
+    """Asks the server at a URL about its model. The backend's agent then implements `Served`."""
 
 
 def load_on_use(target: str) -> Callable[..., Any]:

@@ -35,6 +35,18 @@ class Scenario(Choice):
     MULTI_STREAM = "MultiStream"
     SERVER = "Server"
     OFFLINE = "Offline"
+    CONCURRENT = "Concurrent"
+    """This is not one of MLPerf's. It keeps a fixed number of requests in flight."""
+
+    @property
+    def in_loadgen(self) -> "Scenario":
+        """Concurrent takes its requests from one Offline query."""
+        return Scenario.OFFLINE if self is Scenario.CONCURRENT else self
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether queries of one sample wait in a queue, from which batches are filled."""
+        return self in (Scenario.SERVER, Scenario.CONCURRENT)
 
 
 class Mode(Choice):

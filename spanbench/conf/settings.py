@@ -37,7 +37,13 @@ MODEL, DATA, LOAD, SERVING, TRACE, OUTPUT = HELP_GROUPS = (
 )
 
 _POSITIVE = {"gt": 0, "le": 10**9}
-_BATCHING_SCENARIOS = (Scenario.OFFLINE, Scenario.SERVER, Scenario.MULTI_STREAM)
+_BATCHING_SCENARIOS = (
+    Scenario.OFFLINE,
+    Scenario.SERVER,
+    Scenario.MULTI_STREAM,
+    Scenario.CONCURRENT,
+)
+_QUEUED_SCENARIOS = (Scenario.SERVER, Scenario.CONCURRENT)
 
 
 def _parse_device(text: str) -> str:
@@ -55,7 +61,7 @@ class RunSettings(SettingValues):
 
     model: Declared[str, StrPath | Callable[..., Any]] = Declared(
         help="A built-in name (see `spanbench list`), a model file or folder, a .toml manifest, "
-        "hf:ORG/NAME, or FILE.py:FUNCTION.",
+        "hf:ORG/NAME, FILE.py:FUNCTION, or a server's URL.",
         flag="MODEL",
         completions=built_in_manifests,
         roles=Role.CHANGES_WORKLOAD,
@@ -209,13 +215,13 @@ class RunSettings(SettingValues):
     )
     max_latency_ms: Declared[float | None, float] = Declared(
         default=None,
-        help="The bound on the p99 latency in Server.",
-        default_help="calibrated",
+        help="The bound on the p99 latency in Server or Concurrent.",
+        default_help="calibrated in Server",
         group=LOAD,
         metavar="MS",
         commands=LOADGEN_COMMANDS,
         limits=_POSITIVE,
-        scenarios=(Scenario.SERVER,),
+        scenarios=_QUEUED_SCENARIOS,
         loadgen_key="target_latency",
         loadgen_scale=1_000_000,
         roles=Role.HEADLINE,
@@ -259,7 +265,8 @@ class RunSettings(SettingValues):
     max_batch_size: Declared[int | None, int] = Declared(
         default=None,
         help="The most samples that the model is given in one call.",
-        default_help="8 in Server, 32 in Offline, and in MultiStream one worker's share of a query",
+        default_help="8 in Server and Concurrent, 32 in Offline, and in MultiStream one worker's "
+        "share of a query",
         group=SERVING,
         metavar="N",
         commands=LOADGEN_COMMANDS,
@@ -276,7 +283,7 @@ class RunSettings(SettingValues):
         metavar="MS",
         commands=LOADGEN_COMMANDS,
         limits={"ge": 0, "le": 60_000},
-        scenarios=(Scenario.SERVER,),
+        scenarios=_QUEUED_SCENARIOS,
         roles=Role.IMPLIES_SCENARIO,
     )
     workers: Declared[int, int] = Declared(
@@ -321,7 +328,7 @@ class RunSettings(SettingValues):
     )
     timeout: Declared[float, float] = Declared(
         default=300,
-        help="Give up if the model takes this long to answer one batch.",
+        help="Give up if the model takes this long to answer one batch, or a server one request.",
         group=OUTPUT,
         metavar="SECONDS",
         limits=_POSITIVE,
@@ -374,8 +381,9 @@ class RunSettings(SettingValues):
         metavar="N",
         commands=LOADGEN_COMMANDS,
         limits={"gt": 0, "le": 20_000},
+        scenarios=(Scenario.CONCURRENT,),
         vary_aliases=("users",),
-        roles=Role.HEADLINE | Role.CHANGES_WORKLOAD,
+        roles=Role.IMPLIES_SCENARIO | Role.HEADLINE | Role.CHANGES_WORKLOAD,
     )
     max_ttft_ms: Declared[float | None, float] = Declared(
         default=None,
@@ -384,6 +392,7 @@ class RunSettings(SettingValues):
         metavar="MS",
         commands=LOADGEN_COMMANDS,
         limits=_POSITIVE,
+        scenarios=_QUEUED_SCENARIOS,
         roles=Role.HEADLINE,
     )
     max_tpot_ms: Declared[float | None, float] = Declared(
@@ -393,6 +402,7 @@ class RunSettings(SettingValues):
         metavar="MS",
         commands=LOADGEN_COMMANDS,
         limits=_POSITIVE,
+        scenarios=_QUEUED_SCENARIOS,
         roles=Role.HEADLINE,
     )
     input_tokens: Declared[int | None, int] = Declared(
@@ -431,10 +441,11 @@ class RunSettings(SettingValues):
 
     def loadgen_fields(self) -> dict[str, str]:
         """Map each setting that LoadGen heeds in this scenario to its field of `TestSettings`."""
+        scenario = self.scenario.in_loadgen
         return {
-            name: field_for(declared.loadgen_key, self.scenario)
+            name: field_for(declared.loadgen_key, scenario)
             for name, declared in SETTINGS.items()
-            if declared.loadgen_key and self.scenario in declared.scenarios
+            if declared.loadgen_key and {self.scenario, scenario} <= set(declared.scenarios)
         }
 
     def loadgen_values(self, source: SettingSource) -> dict[str, Any]:
@@ -454,6 +465,7 @@ LOADGEN_FIELDS_WITH_FLAGS = {
     for declared in SETTINGS.values()
     if declared.loadgen_key
     for scenario in declared.scenarios
+    if scenario is not Scenario.CONCURRENT
 }
 """The fields of LoadGen's `TestSettings` that `config` also stores under a setting's name."""
 
@@ -482,6 +494,8 @@ def check_settings(command: str = "run", /, **given: Any) -> RunSettings:
             raise InputError(unknown_name("setting", name, known))
     settings = RunSettings(**given)
     _check_tracing(settings)
+    if settings.concurrency and not settings.is_given("scenario"):
+        settings = settings.resolved("flag", scenario=Scenario.CONCURRENT)
     if settings.max_duration and settings.max_duration < (settings.duration or 0):
         raise InputError("--max-duration is under --duration; raise it, or leave --duration out")
     return settings

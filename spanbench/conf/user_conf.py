@@ -204,6 +204,8 @@ def _parse_line(number: int, text: str) -> _Line:
     if key not in _KEYS:
         raise InputError(unknown_name("key", key, _KEYS))
     scenario = None if scenario_name == "*" else Scenario.parse(scenario_name)
+    if scenario and scenario.in_loadgen is not scenario:
+        raise InputError(f"LoadGen has no {scenario}; it reads the lines for {scenario.in_loadgen}")
     return _Line(number, model.lower(), scenario, key, _parse_value(key, value.strip()))
 
 

@@ -40,6 +40,8 @@ class Artifact:
     """This folder has the Hugging Face files that say how the model's inputs are prepared."""
     notes: tuple[str, ...] = ()
     """These tell the user what was chosen or assumed while the model was read."""
+    output_names: tuple[str, ...] = ()
+    """A server's metadata lists these, in the order in which the outputs are used."""
 
     @property
     def input_dtype(self) -> str | None:

@@ -59,6 +59,8 @@ def with_generation(artifact: Artifact, source: Source, generation: Generation) 
 
     Its only inputs are then the prompt and its mask, because it makes the decoder's inputs itself.
     """
+    if source.url:
+        return replace(artifact, generation=generation)
     if source.hub and artifact.format == "huggingface":
         # The hub's cache names the folder after its commit, which serves as the revision.
         download_if_present(source.hub, GENERATION_FILE, Path(artifact.path).name)

@@ -15,6 +15,7 @@ from spanbench.models.factory import split_factory
 from spanbench.models.formats import file_format, framework_definitions
 from spanbench.models.hub import HubUnreachableError, open_repository
 from spanbench.models.hub_models import default_file
+from spanbench.models.urls import check_url, is_url, url_format, url_name
 
 HUB_PREFIX = "hf:"
 _HUB_REFERENCE = re.compile(
@@ -28,6 +29,9 @@ def resolve_reference(reference: str) -> Manifest:
         return read_manifest(built_in[reference.lower()])
     if reference.startswith(HUB_PREFIX):
         return _hub_manifest(reference)
+    if is_url(reference):
+        check_url(reference)
+        return _manifest_with(url_name(reference), Source(url=reference))
     path = user_path(reference)
     if path.suffix.lower() == ".toml":
         manifest = read_manifest(path)
@@ -48,6 +52,8 @@ def resolve_reference(reference: str) -> Manifest:
         return _manifest_with(
             path.resolve().name if path.is_dir() else path.stem, Source(file=str(path.absolute()))
         )
+    if re.match(r"[\w.-]+:[0-9]+(/|$)", reference):
+        raise InputError("start a served model's URL with http:// or https://")
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"{reference} does not exist{_hub_hint(reference)}")
     module, colon, function = reference.partition(":")
@@ -75,6 +81,8 @@ def with_hub_files(manifest: Manifest) -> Manifest:
 
 def source_format(source: Source) -> str:
     """Return the format that a source will have, without downloading or importing anything."""
+    if source.url:
+        return url_format(source.url)
     if source.factory:
         file, _ = split_factory(source.factory)
         _require_file(file)

@@ -9,7 +9,7 @@ from typing import Any
 from spanbench.conf.choices import Scenario
 from spanbench.conf.text_files import read_text
 
-_PERCENTILES = (50, 90, 95, 97, 99, 99.9)
+PERCENTILES = (50, 90, 95, 97, 99, 99.9)
 MAX_LOG_MB = 100
 _START = re.compile(r':::MLLOG \{"key": "([^"]*)", "value": ')
 
@@ -56,7 +56,7 @@ def per_output_token_ns(log: DetailLog) -> dict[str, int]:
 def _distribution(log: DetailLog, summary_key: str, percentile_key: str) -> dict[str, int]:
     """Return min, mean, max and the percentiles, given templates of LoadGen's keys for them."""
     keys = {name: summary_key.format(name) for name in ("min", "mean", "max")}
-    keys |= {f"p{p:g}": percentile_key.format(f"{p:.2f}") for p in _PERCENTILES}
+    keys |= {f"p{p:g}": percentile_key.format(f"{p:.2f}") for p in PERCENTILES}
     return {name: log.values[key] for name, key in keys.items()}
 
 

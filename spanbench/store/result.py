@@ -175,3 +175,8 @@ def has_latencies(result: Result) -> bool:
     In Offline, a sample's latency only reflects its position in the single query.
     """
     return result.performance is not None and setting(result, "scenario") != "Offline"
+
+
+def is_served(result: Result) -> bool:
+    """Return whether the model was behind a server, so that the run measured only our client."""
+    return "url" in (setting(result, "source") or {})

@@ -51,7 +51,7 @@ class Run(Result):
         if not has_latencies(self):
             why = "is one Offline query" if self.performance else "has no performance pass"
             raise InputError(f"{self.folder} {why}, so it has no latencies")
-        return query_times(self.folder, is_server=setting(self, "scenario") == Scenario.SERVER)
+        return query_times(self.folder, is_server=Scenario(setting(self, "scenario")).is_queued)
 
     def rows(
         self, by: str, *, group: str | None = None, depth: int | None = None

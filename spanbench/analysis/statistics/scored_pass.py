@@ -23,7 +23,7 @@ def batch_times_ns(run: Run) -> Ints:
 
 def scored_waiting(run: Run) -> float | None:
     """In Server, return the share of latency that each batch's oldest query spent queueing."""
-    if not run.performance or setting(run, "scenario") != Scenario.SERVER:
+    if not run.performance or not Scenario(setting(run, "scenario")).is_queued:
         return None
     issued, start, end = batch_columns(run, "issued_ns", "start_ns", "end_ns")
     latency_ns = float((end - issued).sum())

@@ -29,8 +29,13 @@ def accuracy_pass(job: AccuracyJob, connection: SupervisorConnection) -> Score:
         test = replace(test, settings=settings, sample_count=len(loaded.drawn))
     model = _WatchedModel(loaded.pipeline.predict, connection)
     pipeline = replace(loaded.pipeline, predict=model)
+    if pipeline.served:
+        respond = pipeline.respond
+        pipeline = replace(pipeline, respond=lambda out, rows: respond(model.checked(out), rows))
     connection.begin(Phase("the accuracy pass", samples=test.sample_count))
-    run_test(test, pipeline, connection, Hooks())
+    client = run_test(test, pipeline, connection, Hooks()).client
+    if client and client.failures:
+        raise RunError(f"requests failed, so there is no score: {client.describe_failures()}")
     log_dataset_indices(Path(test.log_dir), loaded.drawn)
     if not job.is_scored:
         return Score(test.sample_count, {}, "")
@@ -67,7 +72,9 @@ class _WatchedModel:
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         with watching_generated_scores(self._found):
-            outputs = self._predict(inputs)
+            return self.checked(self._predict(inputs))
+
+    def checked(self, outputs: Sequence[Array]) -> Sequence[Array]:
         for number, output in enumerate(outputs):
             if fault := non_finite(output):
                 self._found(fault, is_in_answer=number == 0)

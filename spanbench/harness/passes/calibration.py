@@ -16,7 +16,7 @@ from spanbench.harness.protocol.timings import TIMING_COLUMNS
 from spanbench.harness.rules.drawing import draw_evenly
 from spanbench.harness.rules.server_load import default_bound_ns, round_down, sustainable_qps
 from spanbench.harness.sut.executor import Pipeline
-from spanbench.harness.sut.loadgen import Hooks, run_test
+from spanbench.harness.sut.loadgen import Hooks, require_a_success, run_test
 from spanbench.store import layout
 from spanbench.store.detail_log import DetailLog, latencies_ns, read_detail_log
 
@@ -26,6 +26,9 @@ _MAX_GROWTH = 30
 _SERVER_HEADROOM = 1.5
 _MIN_SERVER_PROBE_QUERIES = 100
 _MAX_HALVINGS = 5
+_TRIES_OF_A_SERVER = 4
+_IN_FLIGHT = (4, 16, 64, 256, 1024, 4096)
+_STILL_GROWING = 2.2
 
 
 def samples_to_probe(timed: Sequence[int], max_batch_size: int) -> list[int]:
@@ -46,7 +49,7 @@ class Calibrator:
     def calibrate(self, request: CalibrationRequest) -> Calibration:
         if request.scenario is Scenario.SERVER:
             return self._server(request)
-        if request.scenario is Scenario.OFFLINE:
+        if request.scenario.in_loadgen is Scenario.OFFLINE:
             return self._offline()
         return self._stream(request.scenario, request.samples_per_query)
 
@@ -57,8 +60,7 @@ class Calibrator:
         return Calibration(min(latencies["mean"], latencies["p50"]), samples_per_second)
 
     def _offline(self) -> Calibration:
-        serving = self._pipeline.serving
-        at_once = serving.max_batch_size * serving.workers
+        at_once = self._pipeline.serving.samples_at_once
         _, samples_per_second = self._probe_until_long_enough(
             Scenario.OFFLINE, {"offline_expected_qps": 1.0}, step=at_once
         )
@@ -67,17 +69,35 @@ class Calibrator:
     def _server(self, request: CalibrationRequest) -> Calibration:
         serving = self._pipeline.serving
         alone = self._stream(Scenario.SINGLE_STREAM)
-        max_rate = self._offline().samples_per_second
+        is_served = self._pipeline.served is not None
+        max_rate = self._served_capacity(alone) if is_served else self._offline().samples_per_second
         service_ns = 1e9 / alone.samples_per_second
         delay_ns = serving.max_batch_delay_ms * 1e6
         bound_ns = request.server_bound_ns or default_bound_ns(service_ns, delay_ns)
         # At a modest rate most queries run alone, so batching's gain is not counted on.
         capacity = min(serving.workers * alone.samples_per_second, max_rate)
+        capacity = max_rate if is_served else capacity
         qps = sustainable_qps(capacity, service_ns, bound_ns - delay_ns)
         is_tried = request.tries_server_rate and request.server_qps is None
         if is_tried and service_ns + delay_ns < bound_ns / 2:
             qps = self._lower_until_sustained(qps, (bound_ns + delay_ns) / 2)
         return Calibration(service_ns, max_rate, round_down(qps), bound_ns)
+
+    def _served_capacity(self, alone: Calibration) -> float:
+        """Put ever more requests in flight, until the server answers them little faster."""
+        rate, pipeline = alone.samples_per_second, self._pipeline
+        for in_flight in _IN_FLIGHT:
+            serving = replace(pipeline.serving, workers=in_flight)
+            loaded = Calibrator(
+                replace(pipeline, serving=serving),
+                self._connection,
+                self._loaded_count,
+                self._log_dir,
+            )
+            before, rate = rate, max(rate, loaded._offline().samples_per_second)
+            if rate < _STILL_GROWING * before:
+                break
+        return rate
 
     def _lower_until_sustained(self, qps: float, p99_limit_ns: float) -> float:
         """Halve the rate until a probe somewhat above it keeps its p99 under the limit.
@@ -118,9 +138,16 @@ class Calibrator:
         test = LoadGenTest(
             scenario, settings, self._loaded_count, self._loaded_count, self._log_dir
         )
-        timings = run_test(test, pipeline, self._connection, Hooks()).table()
+        timings = run_test(test, pipeline, self._connection, Hooks())
+        if timings.client and timings.client.failures:
+            if not len(timings.table()) and count < _TRIES_OF_A_SERVER:
+                return self._probe(scenario, settings, _TRIES_OF_A_SERVER)
+            require_a_success(timings)
+            causes = ", ".join(each.cause for each in timings.client.failures)
+            self._connection.note(f"some requests failed in calibration ({causes})")
         issued_ns, end_ns, size = (
-            timings[:, TIMING_COLUMNS.index(name)] for name in ("issued_ns", "end_ns", "size")
+            timings.table()[:, TIMING_COLUMNS.index(name)]
+            for name in ("issued_ns", "end_ns", "size")
         )
         log = read_detail_log(Path(self._log_dir) / layout.DETAIL_LOG)
         return log, float(np.sum(size) / (end_ns.max() - issued_ns.min()) * 1e9)

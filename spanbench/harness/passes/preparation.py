@@ -18,6 +18,7 @@ from spanbench.agents.lookup import (
     other_likely_backends,
     require_installed,
 )
+from spanbench.agents.served.exchange import Served
 from spanbench.datasets.base import item_count
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
@@ -146,6 +147,10 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
         calibration = calibrator.calibrate(job.calibration)
     # The device is now the one found, so that no later pass can land on another.
     request = replace(request, device=agent.device)
+    if isinstance(agent, Served):
+        request = replace(request, options=request.options | agent.negotiated)
+        for note in agent.notes:
+            connection.note(note)
     return Prepared(
         SystemSpec(backend, request, dataset_name, data, serving, drawn),
         dtype,
@@ -172,7 +177,10 @@ def _fetch_model(job: PrepareJob, connection: SupervisorConnection) -> tuple[Art
     model = job.model
     if model.backend:
         require_installed(model.backend)
-    artifact = fetch(model.source, model.trust_code, model.request.options.get("signature", ""))
+    if model.backend and (describe := get_backend(model.backend).describe_served):
+        artifact = describe(model.source.url or "", model.request)
+    else:
+        artifact = fetch(model.source, model.trust_code, model.request.options.get("signature", ""))
     for note in artifact.notes:
         connection.note(note)
     if job.data.request.generation:

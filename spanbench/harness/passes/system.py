@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from spanbench.agents.base import Agent, Backend, ModelRequest
+from spanbench.agents.served.exchange import Served
 from spanbench.conf.inputs import InputSpec
 from spanbench.conf.registry import load_plugin
 from spanbench.datasets.base import Dataset, DatasetRequest
@@ -74,6 +75,7 @@ def build_pipeline(
         batch_first(agent.predict, serving),
         _responding_to_drawn(dataset, drawn),
         serving,
+        served=agent if isinstance(agent, Served) else None,
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from spanbench.agents.base import Agent, Compiles
+from spanbench.agents.served.exchange import REMOTE_DEVICE
 from spanbench.conf.choices import Scenario
 from spanbench.harness.instruments.tracing import Tracing
 from spanbench.harness.passes.system import load_system
@@ -17,7 +18,13 @@ from spanbench.harness.protocol.jobs import TimedJob, TimedOutcome, Traced
 from spanbench.harness.protocol.loadgen_test import LoadGenTest
 from spanbench.harness.protocol.system import SystemSpec
 from spanbench.harness.protocol.timings import write_timings
-from spanbench.harness.sut.loadgen import WARM_UP_NS, Hooks, log_dataset_indices, run_test
+from spanbench.harness.sut.loadgen import (
+    WARM_UP_NS,
+    Hooks,
+    log_dataset_indices,
+    require_a_success,
+    run_test,
+)
 from spanbench.harness.sut.pool import SamplePool
 from spanbench.tracer.clocks import wall_clock_offset_ns
 
@@ -67,13 +74,16 @@ class _TimedHooks(Hooks):
 
 def timed_pass(job: TimedJob, connection: SupervisorConnection) -> TimedOutcome:
     system, test = job.system, job.test
-    tracing = Tracing(job.trace)
+    is_served = system.model.device == REMOTE_DEVICE
+    tracing = Tracing(None if is_served else job.trace)
     loaded = load_system(system, connection, tracing)
     agent, pipeline = loaded.agent, loaded.pipeline
 
     traced, hooks = None, _TimedHooks(job, connection, tracing, agent, pipeline.pool)
     with ExitStack() as instruments:
-        if job.trace:
+        if is_served:
+            test = replace(test, sends_traceparent=bool(job.trace), samples_server_metrics=True)
+        elif job.trace:
             traced = try_tracing(
                 tracing, job.trace, agent, pipeline, loaded.load_sample(0), connection
             )
@@ -88,6 +98,10 @@ def timed_pass(job: TimedJob, connection: SupervisorConnection) -> TimedOutcome:
     log_dataset_indices(Path(test.log_dir), system.drawn)
     write_timings(Path(job.timings_path), timings)
     traced = traced and tracing.save(traced)
+    if pipeline.served:
+        for note in pipeline.served.notes:
+            connection.note(note)
+    require_a_success(timings)
     return TimedOutcome(
         loaded.load_s,
         peak_bytes,
@@ -95,6 +109,7 @@ def timed_pass(job: TimedJob, connection: SupervisorConnection) -> TimedOutcome:
         compilations,
         hooks.samples_changed,
         traced,
+        timings.client,
     )
 
 

@@ -6,6 +6,7 @@ from spanbench.accuracy.base import Score
 from spanbench.conf.choices import TraceLevel
 from spanbench.harness.protocol.events import Phase
 from spanbench.harness.protocol.loadgen_test import LoadGenTest
+from spanbench.harness.protocol.requests import ClientLog
 from spanbench.harness.protocol.system import SystemSpec
 from spanbench.harness.protocol.wire import Job
 from spanbench.tracer.overhead import Ratio
@@ -46,6 +47,7 @@ class TimedOutcome:
     samples_changed: bool
     """The model wrote to the loaded samples during the pass."""
     traced: Traced | None
+    client: ClientLog | None = None
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class LoadGenTest:
     accuracy: bool = False
     audit_config: str = ""
     """The path of an `audit.config`. If it is empty, one in the working directory is ignored."""
+    sends_traceparent: bool = False
+    samples_server_metrics: bool = False
 
     def samples_per_query(self) -> int:
         """Return the size of each query. Offline has one query, which holds every sample."""

@@ -49,6 +49,13 @@ class Serving:
 
     splits_at_end_of_data: bool = False
     """No batch holds samples from two of an Offline query's passes over the loaded samples."""
+    concurrency: int | None = None
+    """If this is set, only so many of an Offline query's samples are in flight at a time."""
+
+    @property
+    def samples_at_once(self) -> int:
+        """The number of samples that keeps the system fully busy."""
+        return self.concurrency or self.max_batch_size * self.workers
 
     def size_run(self, size: int) -> int:
         """Return the size that a batch of `size` samples has after padding."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from spanbench.datasets.base import Array
+from spanbench.harness.protocol.requests import ClientLog, Requests
 
 TIMING_COLUMNS = ("issued_ns", "start_ns", "end_ns", "size", "worker")
 """A batch's issue time is its oldest query's."""
@@ -29,12 +30,15 @@ class Timings:
         self.row, self.add = _ROW.pack, self._rows.write
         self.arrivals_ns = defaultdict[int, "array[int]"](lambda: array("q"))
         """In Server, each worker adds the issue times of a batch's queries to its own array."""
+        self.requests = Requests()
+        self.client: ClientLog | None = None
+        """A served model has this once the test has ended. Its failures are in no batch's row."""
 
     def table(self) -> Array:
         """Return the rows in order of their start."""
         written = self._rows.getbuffer()[: self._rows.tell()]
         rows = np.frombuffer(written, dtype=np.int64).reshape(-1, len(TIMING_COLUMNS))
-        if not rows[:, TIMING_COLUMNS.index("worker")].any():
+        if not (self.client or rows[:, TIMING_COLUMNS.index("worker")].any()):
             return rows
         return rows[np.argsort(rows[:, TIMING_COLUMNS.index("start_ns")], kind="stable")]
 
@@ -42,6 +46,7 @@ class Timings:
 def write_timings(path: Path, timings: Timings) -> None:
     """Write the table, and in a second file any arrivals, in the order of the table's batches."""
     path.write_bytes((table := timings.table()).data)
+    timings.requests.write(path)
     arrivals_ns = np.zeros(0, np.int64)
     if timings.arrivals_ns:
         workers, sizes = (table[:, TIMING_COLUMNS.index(name)] for name in ("worker", "size"))

@@ -64,7 +64,7 @@ def resolve_rules(
     settings: RunSettings, conf_name: str, user_conf: UserConf | None, generates: bool = False
 ) -> tuple[LoadGenSettings, list[str]]:
     """Return the settings, and notes on anything that the user gave that has no effect."""
-    scenario = settings.scenario
+    scenario = settings.scenario.in_loadgen
     loadgen = LoadGenSettings(scenario)
     official = settings.rules is Rules.MLPERF
     loadgen.set("rules", **built_in_rules(conf_name if official else "*", scenario))
@@ -77,6 +77,10 @@ def resolve_rules(
         loadgen.set("calibration", **dict.fromkeys(TOKEN_BOUNDS if generates else ()))
     if generates and not official:
         loadgen.set("rules", use_token_latencies=True)
+    if not generates and (settings.max_ttft_ms or settings.max_tpot_ms):
+        raise InputError(
+            "--max-ttft-ms and --max-tpot-ms need a model that generates text; use --max-latency-ms"
+        )
     notes: list[str] = []
     loadgen.set("manifest", **settings.loadgen_values("manifest"))
     if user_conf:
@@ -90,6 +94,8 @@ def resolve_rules(
             "target_latency = 0 leaves only the bounds on tokens, and this run measures none, "
             "so its latency bound is calibrated"
         )
+    if scenario is Scenario.SERVER:
+        _apply_token_bounds(loadgen, settings)
     if scenario is not Scenario.OFFLINE:
         percentile = loadgen.values[field_for("target_latency_percentile", scenario)]
         needed = early_stopping_minimum(scenario, percentile)
@@ -103,6 +109,17 @@ def resolve_rules(
         )
     _refuse_what_crashes_loadgen(loadgen, generates)
     return loadgen, notes
+
+
+def _apply_token_bounds(loadgen: LoadGenSettings, settings: RunSettings) -> None:
+    """As in MLPerf, bounds on tokens replace the one on the whole query, unless that is given."""
+    for name, bound_ms in zip(
+        TOKEN_BOUNDS, (settings.max_ttft_ms, settings.max_tpot_ms), strict=True
+    ):
+        if bound_ms:
+            loadgen.set("flag", **{name: max(1, round(bound_ms * 1e6))}, use_token_latencies=True)
+            if loadgen.values["server_target_latency_ns"] is None:
+                loadgen.set("default", server_target_latency_ns=0)
 
 
 def built_in_rules(conf_name: str, scenario: Scenario) -> dict[str, Any]:

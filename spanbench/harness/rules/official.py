@@ -1,6 +1,6 @@
 """The ways in which a run departs from MLPerf's rules, so that it never passes for official."""
 
-from spanbench.conf.choices import Rules
+from spanbench.conf.choices import Rules, Scenario
 from spanbench.conf.manifest import Manifest
 from spanbench.conf.option_values import DECODING_OPTIONS
 from spanbench.conf.settings import RunSettings
@@ -34,6 +34,8 @@ def departures(
     settings: RunSettings, manifest: Manifest, dataset: str, loadgen: LoadGenSettings
 ) -> list[str]:
     """Return a short phrase for each departure. The list is empty if the run kept every rule."""
+    if settings.scenario is Scenario.CONCURRENT:
+        return ["Concurrent is not an MLPerf scenario"]
     if settings.rules is Rules.QUICK:
         return ["quick rules"]
     scenario, benchmark = loadgen.scenario, manifest.benchmark

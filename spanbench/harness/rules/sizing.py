@@ -22,6 +22,8 @@ _OFFLINE_SAMPLE_BYTES = 170
 _OFFLINE_BATCH_BYTES = 110
 OFFLINE_HEADROOM = 1.15
 """Offline is INVALID if it ends early and not if it ends late, so its rate is overestimated."""
+CONCURRENT_WAVES = 3
+"""Each of Concurrent's users sends at least this many requests, as the first meets no queue."""
 _NOTABLE_OVERRUN_S = 5
 _BACKLOG_S = 5
 _BACKLOG_SHARE = 0.02
@@ -56,6 +58,10 @@ def size_performance(
     if is_offline and whole_s > limit_s:
         cut_reason = _cut_offline_query(loadgen, calibration, serving, loaded_count, limit_s)
     notes = _fit_memory(loadgen, serving)
+    if serving.concurrency and not cut_reason:
+        # With a last wave that is not full, the rate would be that of fewer users.
+        count = _required_queries(loadgen, loaded_count)
+        loadgen.fill("calibration", min_query_count=count + -count % serving.concurrency)
     if loadgen.scenario is Scenario.SERVER:
         notes += _check_server_load(loadgen, calibration)
     expected_s = _expected_s(loadgen, calibration, loaded_count)
@@ -97,7 +103,7 @@ def size_traced(
         fewest, most = _TRACED_QUERIES
         queries = round(min(most, max(fewest, _TRACED_PASS_S * per_second)))
         if loadgen.scenario is Scenario.OFFLINE:
-            queries = queries // 2 * serving.max_batch_size * serving.workers
+            queries = queries // 2 * serving.samples_at_once
     if max_duration_s:
         queries = min(queries, math.ceil(max_duration_s * _queries_per_s(loadgen, calibration)))
     loadgen.set(
@@ -120,7 +126,7 @@ def _with_hints(
     if scenario is Scenario.OFFLINE:
         rate = calibration.samples_per_second * OFFLINE_HEADROOM
         loadgen.fill("calibration", offline_expected_qps=float(f"{rate:.4g}"))
-        at_once = serving.max_batch_size * serving.workers
+        at_once = serving.samples_at_once * (CONCURRENT_WAVES if serving.concurrency else 1)
         if loadgen.values["min_query_count"] < at_once:
             loadgen.fill("calibration", min_query_count=at_once)
     elif scenario is Scenario.SERVER:
@@ -229,7 +235,7 @@ def _cut_offline_query(
     Return why the pass will be INVALID, or None if it still meets every minimum.
     """
     values, rate = loadgen.values, calibration.samples_per_second
-    at_once = serving.max_batch_size * serving.workers
+    at_once = serving.samples_at_once
     fitting = at_once * math.ceil(limit_s * rate / at_once)
     if (whole := _required_queries(loadgen, loaded_count)) <= fitting:
         return None

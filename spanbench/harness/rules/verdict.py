@@ -118,17 +118,26 @@ class _Explainer:
             yield self._too_few_queries()
 
     def _token_bounds(self) -> Iterator[InvalidReason]:
-        for key, name, slowest in (
-            ("ttft_latency", "time to first token", "result_first_token_max_latency_ns"),
-            ("tpot_latency", "time per output token", "result_time_to_output_token_max"),
+        for key, flag, name, slowest in (
+            (
+                "ttft_latency",
+                "--max-ttft-ms",
+                "time to first token",
+                "result_first_token_max_latency_ns",
+            ),
+            (
+                "tpot_latency",
+                "--max-tpot-ms",
+                "time per output token",
+                "result_time_to_output_token_max",
+            ),
         ):
             bound_ms, slowest_ms = self._settings[key] / 1e6, self._results[slowest] / 1e6
             if slowest_ms > bound_ms:
                 yield InvalidReason(
                     "token_bound",
                     f"Too many queries exceeded the {_plain(bound_ms)} ms bound on the {name}. "
-                    f"Try {self._lower_rate()}, or give --user-conf a file with the line "
-                    f"{key} = {_plain(round_up(1.5 * slowest_ms))}",
+                    f"Try {self._lower_rate()} or {flag} {_plain(round_up(1.5 * slowest_ms))}",
                 )
 
     def _logged(self, text: str) -> bool:

@@ -71,11 +71,18 @@ def padding(predict: Predict, serving: Serving) -> Predict:
         size_run = serving.size_run(size)
         if size == size_run:
             return predict(inputs)
-        rows = np.arange(size_run)
-        outputs = predict([array.take(rows, axis=0, mode="clip") for array in inputs])
-        return [out[:size] if out.shape[:1] == (size_run,) else out for out in outputs]
+        return without_extra_rows(predict(with_extra_rows(inputs, size_run)), size, size_run)
 
     return padded
+
+
+def with_extra_rows(batch: Sequence[Array], size_run: int) -> Sequence[Array]:
+    rows = np.arange(size_run)
+    return [array.take(rows, axis=0, mode="clip") for array in batch]
+
+
+def without_extra_rows(outputs: Sequence[Array], size: int, size_run: int) -> Sequence[Array]:
+    return [out[:size] if out.shape[:1] == (size_run,) else out for out in outputs]
 
 
 def batches_to_warm(
@@ -107,7 +114,8 @@ def _possible_sizes(
     """Return the batch sizes that can occur, for each group of samples in the pool."""
     largest = serving.max_batch_size
     numbers = groups_to_warm(pool, serving) if pool.mixes_shapes else range(len(pool.groups))
-    if scenario is Scenario.SERVER:
+    if scenario is Scenario.SERVER or serving.concurrency:
+        largest = min(largest, serving.concurrency or largest)
         return dict.fromkeys(numbers, range(1, largest + 1))
     if pool.mixes_shapes:
         return dict.fromkeys(numbers, _batch_sizes(samples_per_query, largest))

@@ -8,11 +8,14 @@ import mlperf_loadgen as lg
 import numpy as np
 
 from spanbench.agents.base import Predict
+from spanbench.agents.served.exchange import Served
 from spanbench.agents.steps import awaited
 from spanbench.datasets.base import Array
+from spanbench.datasets.language.text import MASK
 from spanbench.errors import RunError
 from spanbench.harness.protocol.connection import SupervisorConnection
 from spanbench.harness.protocol.progress import busy_slot, completed_slot
+from spanbench.harness.protocol.requests import Requests
 from spanbench.harness.protocol.system import Serving
 from spanbench.harness.protocol.timings import Timings
 from spanbench.harness.sut.pool import Sample, SamplePool
@@ -21,6 +24,7 @@ from spanbench.harness.sut.responder import (
     Respond,
     Responder,
     ResponseRows,
+    complete_with_tokens,
     responses_for,
 )
 from spanbench.tracer.recorder import RunBatch
@@ -38,6 +42,8 @@ class Pipeline:
     respond: Respond
     serving: Serving
     wrap_batches: Callable[[RunBatch], RunBatch] | None = None
+    served: Served | None = None
+    """If the model is behind a server, LoadGen's tests use this agent in place of `predict`."""
 
     def answer(self, batch: Sample, indices: list[int]) -> tuple[Sequence[Array], ResponseRows]:
         """Return the model's outputs for a batch, and the responses that are made from them.
@@ -79,7 +85,7 @@ class Executor:
         def run(ids: list[int], indices: list[int], issued_ns: Sequence[int]) -> None:
             slots[busy] = start_ns = perf_counter_ns()
             if generates:
-                _answer_with_tokens(pipeline, ids, indices)
+                _answer_with_tokens(pipeline, ids, indices, issued_ns, self._timings.requests)
             else:
                 complete(ids, respond(predict(gather(indices)), indices))
             record(row(issued_ns[0], start_ns, perf_counter_ns(), len(ids), worker))
@@ -134,22 +140,47 @@ class Executor:
         return issue
 
 
-def _answer_with_tokens(pipeline: Pipeline, ids: list[int], indices: list[int]) -> None:
+def _answer_with_tokens(
+    pipeline: Pipeline,
+    ids: list[int],
+    indices: list[int],
+    issued_ns: Sequence[int],
+    requests: Requests,
+) -> None:
     """Generate text for a batch, and send LoadGen each sample's first token, then all of them."""
+    start_ns, first_token_ns = perf_counter_ns(), 0
 
     def send_first(tokens: Array) -> None:
-        awaited.first_tokens = None
+        nonlocal first_token_ns
+        awaited.first_tokens, first_token_ns = None, perf_counter_ns()
         # A padded batch has more rows than samples.
         responses, _keep_alive = responses_for(ids, tokens[: len(ids)].astype(np.int64))
         lg.FirstTokenComplete(responses)
 
     awaited.first_tokens = send_first
-    outputs, rows = pipeline.answer(pipeline.pool.gather(indices), indices)
+    outputs, rows = pipeline.answer(batch := pipeline.pool.gather(indices), indices)
     if awaited.first_tokens is not None:
         # LoadGen would crash on a response that had no first token.
         raise RunError("the backend generated without calling GenerationSteps.prefilled")
-    responses, _keep_alive = responses_for(ids, rows)
     token_counts = outputs[1].tolist()
-    for response, count in zip(responses, token_counts, strict=True):
-        response.n_tokens = count
-    lg.QuerySamplesComplete(responses)
+    complete_with_tokens(ids, rows, token_counts)
+    end_ns, prompt_lengths = perf_counter_ns(), _prompt_lengths(batch)
+    for row, index in enumerate(indices):
+        requests.add(
+            # The samples of one query share its issue time.
+            issued_ns=issued_ns[row % len(issued_ns)],
+            sent_ns=start_ns,
+            first_token_ns=first_token_ns,
+            last_token_ns=end_ns,
+            answered_ns=end_ns,
+            end_ns=end_ns,
+            sample=index,
+            input_tokens=prompt_lengths[row],
+            output_tokens=token_counts[row],
+        )
+
+
+def _prompt_lengths(batch: Sample) -> list[int]:
+    if len(batch) > MASK:
+        return list(np.count_nonzero(batch[MASK], axis=1))
+    return [batch[0].shape[1]] * len(batch[0])

@@ -17,7 +17,7 @@ from spanbench.harness.protocol.loadgen_test import WARM_UP_CALLS, LoadGenTest
 from spanbench.harness.protocol.timings import Timings
 from spanbench.harness.sut.batching import batches_to_warm
 from spanbench.harness.sut.executor import Executor, Pipeline
-from spanbench.harness.sut.scenarios import build_sut
+from spanbench.harness.sut.scenarios import Sut, build_sut
 from spanbench.store import layout
 from spanbench.store.atomic import replacing
 
@@ -57,7 +57,13 @@ def run_test(
 ) -> Timings:
     """Run the test, and return its batches' timings."""
     timings = Timings(test.scheduled_queries())
-    sut = build_sut(test.scenario, pipeline, connection, timings)
+    if pipeline.served:
+        # A model in this process should not pay for importing an event loop.
+        from spanbench.harness.sut.served import ServedSut
+
+        sut: Sut = ServedSut(test, pipeline, connection, timings)
+    else:
+        sut = build_sut(test.scenario, pipeline, connection, timings)
 
     def load(indices: list[int]) -> None:
         hooks.load(lambda: pipeline.pool.load(indices))
@@ -98,6 +104,11 @@ def run_test(
     sut.close()
     require_whole_logs(Path(test.log_dir), test.accuracy)
     return timings
+
+
+def require_a_success(timings: Timings) -> None:
+    if timings.client and not len(timings.table()):
+        raise RunError(f"no request succeeded: {timings.client.describe_failures()}")
 
 
 def log_dataset_indices(log_dir: Path, drawn: Sequence[int]) -> None:

@@ -62,6 +62,13 @@ class Responder:
         lg.QuerySamplesComplete(responses)
 
 
+def complete_with_tokens(ids: list[int], rows: ResponseRows, token_counts: Sequence[int]) -> None:
+    responses, _keep_alive = responses_for(ids, rows)
+    for response, count in zip(responses, token_counts, strict=True):
+        response.n_tokens = count
+    lg.QuerySamplesComplete(responses)
+
+
 def responses_for(
     ids: list[int], rows: ResponseRows
 ) -> tuple[list[lg.QuerySampleResponse], list[Array]]:

@@ -21,6 +21,8 @@ def build_sut(
 ) -> "Sut":
     if scenario is Scenario.SERVER:
         return _ServerSut(pipeline, connection, timings)
+    if pipeline.serving.concurrency:
+        return _ConcurrentSut(pipeline, connection, timings)
     if pipeline.serving.workers > 1:
         return _ThreadedSut(pipeline, connection, timings)
     sut = Sut(pipeline, connection, timings)
@@ -137,6 +139,7 @@ class _ServerSut(_ThreadedSut):
         self._queue = ServerQueue(pipeline.serving)
         self._arrivals_ns = {each: timings.arrivals_ns[n] for n, each in enumerate(self.executors)}
         self.callback = self._queue.callback(connection.fail)
+        self._answered: Callable[[int], None] | None = None
 
     def start(self) -> None:
         self._queue.open()
@@ -148,7 +151,7 @@ class _ServerSut(_ThreadedSut):
 
     def _serve(self, executor: Executor) -> None:
         pool, take, run = self._pipeline.pool, self._queue.take, executor.run
-        record_arrivals = self._arrivals_ns[executor].fromlist
+        record_arrivals, answered = self._arrivals_ns[executor].fromlist, self._answered
         while True:
             # One worker fills its batch at a time. Otherwise idle workers would split the batch.
             with self._take_lock:
@@ -159,6 +162,38 @@ class _ServerSut(_ThreadedSut):
             for batch in (queries,) if is_one_batch else _by_shape(queries, pool):
                 run(*batch)
                 record_arrivals(batch[2])
+                if answered:
+                    answered(len(batch[0]))
+
+
+class _ConcurrentSut(_ServerSut):
+    """Feeds an Offline query's samples into Server's queue. Each answer lets one more in."""
+
+    def __init__(
+        self, pipeline: Pipeline, connection: SupervisorConnection, timings: Timings
+    ) -> None:
+        super().__init__(pipeline, connection, timings)
+        self._enqueue, self.callback = self.callback, self._guarded_issue
+        self._answered = self._admit
+        self._admit_lock = threading.Lock()
+        self._waiting: tuple[list[int], list[int]] = [], []
+        self._admitted = 0
+
+    def flush(self) -> None:
+        self._wait()
+
+    def _issue(self, ids: list[int], indices: list[int], issued_ns: int) -> None:
+        self._waiting, self._admitted = (ids, indices), 0
+        self._admit(self._pipeline.serving.samples_at_once)
+
+    def _admit(self, count: int) -> None:
+        with self._admit_lock:
+            (ids, indices), chosen = self._waiting, slice(self._admitted, self._admitted + count)
+            self._admitted += count
+            if ids[chosen]:
+                self._enqueue(ids[chosen], indices[chosen])
+            if self._admitted >= len(ids):
+                self._queue.close()
 
 
 def _by_shape(queries: QueryBatch, pool: SamplePool) -> Iterable[QueryBatch]:

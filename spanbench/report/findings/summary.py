@@ -6,7 +6,16 @@ from spanbench.analysis.statistics.repeats import busiest_cores, parts
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
 from spanbench.report.wording import SummaryLine
 from spanbench.store import layout
-from spanbench.store.result import Accuracy, Performance, Result, has_latencies, setting
+from spanbench.store.result import (
+    Accuracy,
+    Client,
+    Performance,
+    Result,
+    Tokens,
+    has_latencies,
+    is_served,
+    setting,
+)
 from spanbench.store.run_folder import Run
 
 _METRIC_FORMATS = {
@@ -24,6 +33,12 @@ _METRIC_FORMATS = {
     "dice_mean": "mean Dice {:.4f}",
     **{f"dice_{region}": f"{region} {{:.4f}}" for region in ("whole", "core", "enhancing")},
 }
+_COUNTERS = {
+    "model": "",
+    "server": ", counted by the server",
+    "tokenizer": ", counted by the tokenizer",
+    "chunks": ", counting each chunk as a token",
+}
 _PERCENTILE_FIELDS = {
     "SingleStream": "loadgen.single_stream_target_latency_percentile",
     "MultiStream": "loadgen.multi_stream_target_latency_percentile",
@@ -33,10 +48,12 @@ _PERCENTILE_FIELDS = {
 
 def describe_system(result: Result) -> str:
     device = " ".join(filter(None, (setting(result, "device"), result.environment.gpu)))
+    if is_served(result):
+        device = setting(result, "source")["url"]
     threads = setting(result, "threads")
     parts = [device, setting(result, "dtype"), threads and counted(threads, "thread")]
     if (workers := setting(result, "workers") or 1) > 1:
-        parts.append(f"{workers} workers")
+        parts.append(f"{workers} {'requests at once' if is_served(result) else 'workers'}")
     parts += [f"{key}={value}" for key, value in (setting(result, "options") or {}).items()]
     return (
         f"{setting(result, 'model_name')} on {setting(result, 'backend')} "
@@ -69,20 +86,35 @@ def performance_lines(result: Result, performance: Performance) -> Iterator[Summ
         rates.append(f"{significant(performance.samples_per_second)} samples/s")
     if tokens := performance.tokens:
         rates.append(f"{significant(tokens.per_second)} tokens/s")
-        if tokens.first_token_ns and tokens.per_output_token_ns:
-            yield SummaryLine("First token", _percentiles(tokens.first_token_ns))
-            yield SummaryLine("Per token", _percentiles(tokens.per_output_token_ns))
+        for label, times_ns in (
+            ("First token", tokens.first_token_ns),
+            ("Per token", tokens.per_output_token_ns),
+            ("Chunk gap", tokens.chunk_gap_ns),
+        ):
+            if times_ns:
+                yield SummaryLine(label, _percentiles(times_ns))
     if rates:
         yield SummaryLine("Throughput", ", ".join(rates))
+    if (goodput := performance.goodput_per_second) is not None and _bounds(result, given=True):
+        yield SummaryLine("Goodput", f"{significant(goodput)} requests/s within every bound")
+    if tokens and tokens.mean_output:
+        yield SummaryLine("Tokens", describe_token_counts(tokens))
     work = counted(performance.queries, "query", "queries")
     if scenario == "Offline":
         work = counted(performance.samples, "sample")
     elif scenario == "MultiStream":
         work += f" of {setting(result, 'samples_per_query')}"
+    elif scenario == "Concurrent":
+        work = counted(performance.samples, "request")
     work += f" in {significant(performance.duration_s)} s"
-    if scenario != "SingleStream":
+    client = performance.client
+    if performance.mean_batch_size > 1 or not (client or scenario == "SingleStream"):
         work += f", mean batch {performance.mean_batch_size:.3g}"
-    yield SummaryLine("Ran", f"{work}, peak memory {size_bytes(performance.peak_memory_bytes)}")
+    if client:
+        yield SummaryLine("Ran", work)
+        yield from _client_lines(client)
+    else:
+        yield SummaryLine("Ran", f"{work}, peak memory {size_bytes(performance.peak_memory_bytes)}")
     if cores := performance.competing_cores:
         busy = (
             f"other processes took {cores:.1f} cores and slowed this pass; rerun on an idle machine"
@@ -90,6 +122,40 @@ def performance_lines(result: Result, performance: Performance) -> Iterator[Summ
         yield SummaryLine("", busy, "warn")
     if performance.planned_memory_bytes is not None:
         yield SummaryLine("", f"{size_bytes(performance.planned_memory_bytes)} of planned memory")
+
+
+def describe_token_counts(tokens: Tokens) -> str:
+    counts = [
+        f"{significant(mean)} {name}"
+        for name, mean in (
+            ("in", tokens.mean_input),
+            ("cached", tokens.mean_cached),
+            ("out", tokens.mean_output),
+        )
+        if mean is not None
+    ]
+    return f"{', '.join(counts)} on average{_COUNTERS[tokens.counted_by]}"
+
+
+def _client_lines(client: Client) -> Iterator[SummaryLine]:
+    lag = f", p99 lag {duration_ns(client.lag_ns['p99'])}" if client.lag_ns else ""
+    yield SummaryLine("Client", f"busy {client.busy_share:.0%} of the time{lag}")
+    if client.was_the_limit:
+        limit = (
+            "the client was the limit, so the server may be faster than these figures say; "
+            "give the client an idle core, or run several"
+        )
+        yield SummaryLine("", limit, "warn")
+
+
+def _bounds(result: Result, given: bool = False) -> list[str]:
+    """Describe the bounds on a request, or with `given` only those that the user chose."""
+    names = {"max_latency_ms": "", "max_ttft_ms": " to the first token", "max_tpot_ms": " a token"}
+    return [
+        duration_ns(setting(result, name) * 1e6) + meaning
+        for name, meaning in names.items()
+        if setting(result, name) and (result.config[name].by_user or not given)
+    ]
 
 
 def _percentiles(times_ns: dict[str, int]) -> str:
@@ -100,13 +166,16 @@ def headline(result: Result, performance: Performance) -> tuple[str, str]:
     """Return the score, and a phrase that says what it measures, which may be empty."""
     scenario = setting(result, "scenario")
     if performance.value is None:
-        return "no score", "too few queries"
+        return "no score", "requests failed" if performance.errors else "too few queries"
+    if scenario == "Concurrent":
+        bound = f"; p99 bound {', '.join(bounds)}" if (bounds := _bounds(result)) else ""
+        in_flight = f"{setting(result, 'concurrency'):,} in flight{bound}"
+        return f"{significant(performance.value)} requests/s", in_flight
     if scenario == "Offline":
         return f"{significant(performance.value)} samples/s", ""
     percentile = f"p{100 * setting(result, _PERCENTILE_FIELDS[scenario]):.6g}"
     if scenario == "Server":
-        bound_ms = setting(result, "max_latency_ms")
-        bound = duration_ns(bound_ms * 1e6) if bound_ms else "on tokens only"
+        bound = ", ".join(_bounds(result)) or "on tokens only"
         rate = "a default rate, not the peak"
         if performance.peak_qps:
             rate = f"confirms the peak of {significant(performance.peak_qps)}"

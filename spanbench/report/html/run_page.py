@@ -12,9 +12,10 @@ from spanbench.report.html.run_sections import breakdown, latency, overview
 from spanbench.report.html.run_sections.environment import environment_section
 from spanbench.report.html.run_sections.gradients import gradient_section
 from spanbench.report.html.run_sections.repeats_and_probes import part_sections
+from spanbench.report.html.run_sections.server import server_section
 from spanbench.report.html.run_sections.timeline import timeline_section
 from spanbench.report.units import counted
-from spanbench.store.result import has_latencies
+from spanbench.store.result import has_latencies, is_served
 from spanbench.store.run_folder import Run
 
 _RUN_COLUMNS = (
@@ -59,6 +60,7 @@ def _sections(run: Run) -> list[Section]:
         *_unless_damaged("Passes", lambda: part_sections(run)),
         *_unless_damaged("Gradients", lambda: [gradient_section(views)]),
         latency.latency_section(run),
+        *_unless_damaged("Server", lambda: [server_section(run)]),
         timeline_section(views.tree),
         breakdown.time_section(views),
         breakdown.efficiency_section(views),
@@ -95,7 +97,7 @@ def _run_row(name: str, run: Run) -> Row:
     }
     if performance := run.performance:
         row["samples_per_second"] = performance.samples_per_second
-        row["peak_memory_bytes"] = performance.peak_memory_bytes
+        row["peak_memory_bytes"] = None if is_served(run) else performance.peak_memory_bytes
         if has_latencies(run):
             row |= {f"{key}_ns": performance.latency_ns[key] for key in ("p50", "p99")}
     return row

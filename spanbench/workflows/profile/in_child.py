@@ -49,6 +49,10 @@ def profile_model(settings: RunSettings, options: ProfileOptions, listener: List
     serving = {"scenario": Scenario.MULTI_STREAM, "samples_per_query": size} if size else {}
     # A profile calls the model on the first samples.
     plan = replace(plan_run(settings.resolved("flag", **serving)), sample_seed=None)
+    if plan.source.url:
+        raise InputError(
+            "a served model cannot be profiled; use `spanbench run --trace-level model`"
+        )
     if options.backward and plan.backend:
         require_gradients(plan.backend)
     run = RunWriter(plan, _config(plan, None, options), listener, "profile")

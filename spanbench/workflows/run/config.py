@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from spanbench.agents.served.exchange import REMOTE_DEVICE
 from spanbench.conf.settings import SETTINGS, RunSettings
 from spanbench.harness.protocol.preparation import Prepared
 from spanbench.harness.rules.load_settings import LoadGenSettings
@@ -74,6 +75,8 @@ def _model_facts(prepared: Prepared) -> dict[str, Any]:
     }
     if (generation := system.model.model.generation) and not generation.min_new_tokens:
         facts["generation"] = asdict(generation) | {"min_new_tokens": prepared.min_new_tokens}
+    if system.model.device == REMOTE_DEVICE:
+        facts["model_name"] = system.model.model.entry
     if system.data.tokenizer:
         facts["tokenizer"] = system.data.tokenizer
     return facts

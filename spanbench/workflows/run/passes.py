@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from spanbench.conf.choices import Mode, Rules, Scenario, TraceLevel
+from spanbench.conf.option_values import switch
 from spanbench.conf.settings import RunSettings
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
@@ -15,11 +16,13 @@ from spanbench.harness.protocol.events import Phase
 from spanbench.harness.protocol.jobs import AccuracyJob, TimedJob, TimedOutcome, TraceJob
 from spanbench.harness.protocol.loadgen_test import WARM_UP_CALLS, LoadGenTest
 from spanbench.harness.protocol.preparation import Prepared
+from spanbench.harness.protocol.requests import read_requests
 from spanbench.harness.protocol.system import COPYING_NOTE
 from spanbench.harness.protocol.timings import read_arrivals_ns, read_timings
 from spanbench.harness.rules.drawing import draw_evenly
 from spanbench.harness.rules.official import departures
-from spanbench.harness.rules.performance import read_performance
+from spanbench.harness.rules.performance import read_performance, with_request_figures
+from spanbench.harness.rules.request_figures import Successes
 from spanbench.harness.rules.sizing import Sized, size_accuracy, size_performance, size_traced
 from spanbench.harness.rules.verdict import finished_too_soon
 from spanbench.harness.supervisor.other_load import competing_cores
@@ -32,7 +35,8 @@ from spanbench.store.trace_result import Trace
 from spanbench.tracer.overhead import BUDGET_NS, MIN_PAIRS
 from spanbench.workflows.run.accuracy_targets import check_accuracy, write_accuracy_text
 from spanbench.workflows.run.plan import Plan
-from spanbench.workflows.run.traces import store_readings, store_trace
+from spanbench.workflows.run.served import store_requests
+from spanbench.workflows.run.traces import store_readings, store_request_trace, store_trace
 
 MAX_RESIZES = 2
 _PROCESS_START_S = 1.0
@@ -98,6 +102,8 @@ class Passes:
         """Return the expected time of each pass that will run, by its name."""
         prepared, serving, mode = self.prepared, self._serving, self._settings.mode
         sample_s = serving.workers / self._calibration.samples_per_second
+        if self._plan.source.url:
+            sample_s = min(sample_s, self._calibration.query_ns / 1e9)
         largest = serving.max_batch_size
         sizes = range(1, largest + 1) if self._settings.scenario is Scenario.SERVER else [largest]
         start_s = _PROCESS_START_S + prepared.load_s
@@ -138,21 +144,37 @@ class Passes:
                 self._serving.max_batch_delay_ms,
                 self._departures(),
             )
-            may_grow = resizes_left and not self.main.cut_reason
+            # A pass with failures is never repeated, as that would hide them.
+            has_failures = outcome.client and outcome.client.failures
+            may_grow = resizes_left and not self.main.cut_reason and not has_failures
             if not (may_grow and finished_too_soon(log, self.main.loadgen)):
                 break
             self._resize_after(performance)
+        requests = read_requests(self._timings_path, outcome.wall_clock_offset_ns)
+        arrivals_ns = read_arrivals_ns(self._timings_path) + outcome.wall_clock_offset_ns
+        if len(requests["end_ns"]):
+            performance = self._with_requests(performance, requests, outcome)
+        elif len(arrivals_ns):
+            ends_ns = np.repeat(batches["end_ns"], batches["size"])
+            queries = {"issued_ns": arrivals_ns, "end_ns": ends_ns}
+            performance = self._with_requests(performance, queries, outcome)
         performance.planned_memory_bytes = self.prepared.planned_memory_bytes
-        if len(usage := self._supervisor.usage) == 2:
+        if len(usage := self._supervisor.usage) == 2 and not outcome.client:
             on_cpu = self.prepared.system.model.device == "cpu"
             threads = (self._plan.threads if on_cpu else 1) * self._serving.workers
             performance.competing_cores = competing_cores(usage[0], usage[1], threads)
         logs.rename(self._folder / layout.PERFORMANCE)
         keep(performance)
         write_table(self._folder / layout.BATCHES, pa.table(batches))
-        if len(arrivals_ns := read_arrivals_ns(self._timings_path)):
-            issued = {"issued_ns": arrivals_ns + outcome.wall_clock_offset_ns}
-            write_table(self._folder / layout.ARRIVALS, pa.table(issued))
+        if len(arrivals_ns):
+            write_table(self._folder / layout.ARRIVALS, pa.table({"issued_ns": arrivals_ns}))
+        if len(requests["end_ns"]):
+            if drawn := self.prepared.system.drawn:
+                requests["sample"] = np.take(drawn, requests["sample"])
+            store_requests(self._folder, requests, outcome.client)
+        if outcome.client:
+            # The memory of our client says nothing about the model.
+            self._supervisor.memory.clear()
         store_readings(self._folder, self._supervisor)
         self._typical_batch_size = int(np.median(batches["size"]))
         return ScoredPass(performance, self._store_trace(trace, outcome))
@@ -185,6 +207,22 @@ class Passes:
         logs = self._supervisor.scratch / "trace"
         outcome, _ = self._timed("trace", "the traced pass", self._size_traced(), logs, job)
         return self._store_trace(job, outcome)
+
+    def _with_requests(
+        self, performance: Performance, table: dict[str, Array], outcome: TimedOutcome
+    ) -> Performance:
+        requests, settings = Successes(table), self._settings
+        notes: list[str] = []
+        if settings.concurrency and not (outcome.client and outcome.client.failures):
+            notes += requests.notes_on_load(settings.concurrency, performance.duration_s)
+        if outcome.client and requests.has_tokens:
+            is_cached = settings.shared_prefix_tokens or switch(settings.options, "reuse_prompts")
+            notes += requests.notes_on_streams(settings.output_tokens or 0, bool(is_cached))
+        for note in notes:
+            self._supervisor.listener.note(note)
+        return with_request_figures(
+            performance, requests, outcome.client, settings, self.main.loadgen
+        )
 
     def _note_subset(self, opening: str, count: int) -> None:
         if count < (total := self.prepared.sample_count):
@@ -239,7 +277,7 @@ class Passes:
     def _test(self, sized: Sized, logs: Path) -> LoadGenTest:
         prepared = self.prepared
         return LoadGenTest(
-            self._settings.scenario,
+            sized.loadgen.scenario,
             sized.loadgen.values,
             prepared.sample_count,
             prepared.loaded_count,
@@ -283,6 +321,13 @@ class Passes:
         return TraceJob(self._settings.trace_level, path, self._typical_batch_size, scored_batches)
 
     def _store_trace(self, job: TraceJob | None, outcome: TimedOutcome) -> Trace | None:
+        if job and outcome.client:
+            requests = read_requests(self._timings_path, outcome.wall_clock_offset_ns)
+            drawn, scenario = self.prepared.system.drawn, self._settings.scenario
+            if outcome.client.failures and job.scored_batches is None:
+                failures = outcome.client.describe_failures()
+                self._supervisor.listener.note(f"requests failed in the traced pass: {failures}")
+            return store_request_trace(self._folder, job, requests, outcome.client, scenario, drawn)
         if job is None or (traced := outcome.traced) is None:
             return None
         self._supervisor.listener.progress("building the trace", None, "")

@@ -31,13 +31,16 @@ from spanbench.harness.supervisor.interpreter import find_interpreter
 from spanbench.harness.supervisor.process import Listener, Supervisor
 from spanbench.models.fetch import require_reader, require_trust, require_weights
 from spanbench.models.reference import HUB_PREFIX, resolve_reference, source_format, with_hub_files
+from spanbench.models.urls import TEXT_API
 from spanbench.store import layout
 from spanbench.store.cache_space import limit_bytes
 from spanbench.workflows.run.environment import usable_cores
+from spanbench.workflows.run.served import as_served, with_served_task
 from spanbench.workflows.run.task import complete_manifest
 
 SERVER_BATCH_SIZE = 8
 OFFLINE_BATCH_SIZE = 32
+_SERVED_TIMEOUTS = 10
 _EQUAL_ISSUE = "sample_concatenate_permutation"
 _LOADED_COUNT = "performance_sample_count_override"
 
@@ -84,13 +87,15 @@ class Plan:
         )
 
     def supervisor(self, logs: Path, scratch: Path, listener: Listener) -> Supervisor:
-        timeouts_s = self.settings.timeout, self.settings.load_timeout
+        # The client ends a stalled request itself, and sends an untimed one a few times.
+        timeout_s = self.settings.timeout * (_SERVED_TIMEOUTS if self.source.url else 1)
+        timeouts_s = timeout_s, max(self.settings.load_timeout, timeout_s if self.source.url else 0)
         return Supervisor(logs, scratch, listener, self.threads, *timeouts_s, self.python)
 
     def prepare_job(self, folder: Path, scratch: Path) -> PrepareJob:
         """Return the first child's job. A field of a request gets the setting of the same name."""
         settings = self.settings
-        request = filled_from(ModelRequest, settings, model=NOT_FETCHED)
+        request = filled_from(ModelRequest, settings, model=NOT_FETCHED, threads=self.threads)
         return PrepareJob(
             model=filled_from(ModelChoice, settings, source=self.source, request=request),
             data=self._data_choice(),
@@ -113,6 +118,7 @@ class Plan:
             detection=manifest.detection,
             text=manifest.text,
             padding=manifest.preprocess.padding,
+            served_text=bool(self.source.url) and source_format(self.source) == TEXT_API,
         )
         return DataChoice(
             self.dataset,
@@ -131,10 +137,13 @@ class Plan:
 
     def _batch_choice(self) -> BatchChoice:
         is_default = not self.settings.is_given("max_batch_size")
+        growing = [Scenario.OFFLINE]
+        if not self.source.url:
+            growing += [Scenario.SERVER, Scenario.CONCURRENT]
         return BatchChoice(
             self.serving,
             fixed_size=self.manifest.batch_size,
-            may_grow=is_default and self.settings.scenario in (Scenario.SERVER, Scenario.OFFLINE),
+            may_grow=is_default and self.settings.scenario in growing,
             may_shrink=is_default,
         )
 
@@ -154,6 +163,7 @@ def plan_run(asked: RunSettings) -> Plan:
     # A wrong cache limit is refused now, and not by the first child that stores something.
     limit_bytes()
     manifest = resolve_reference(asked.model)
+    manifest = with_served_task(manifest, asked)
     settings = _with_manifest_values(asked, manifest)
     manifest = complete_manifest(manifest, settings)
     if asked.model.startswith(HUB_PREFIX):
@@ -172,8 +182,14 @@ def plan_run(asked: RunSettings) -> Plan:
     if settings.rules is Rules.MLPERF and (known := manifest.benchmark) and known.last_round:
         notes.append(f"MLPerf retired {known.name} on {known.dataset} after {known.last_round}")
     settings = _with_dataset(settings, notes)
+    if settings.scenario is Scenario.CONCURRENT:
+        settings = settings.filled("default", concurrency=1)
+    if source.url:
+        query_size = loadgen.values.get("multi_stream_samples_per_query", 1)
+        settings = as_served(settings, generates, query_size, notes)
+    else:
+        settings = _with_threads(settings, notes)
     settings = settings.resolved("default", max_batch_size=_batch_size(settings, loadgen))
-    settings = _with_threads(settings, notes)
     notes = [*_notes_on_unheeded(asked, settings), *notes]
     # MLPerf's rules prescribe the first samples.
     sample_seed = loadgen.values["qsl_rng_seed"] if settings.rules is Rules.QUICK else None
@@ -247,8 +263,8 @@ def _batch_size(settings: RunSettings, loadgen: LoadGenSettings) -> int:
         samples: int = loadgen.values["multi_stream_samples_per_query"]
         # By default a query is split evenly, so that every worker has a part of it.
         return min(samples, settings.max_batch_size or math.ceil(samples / settings.workers))
-    default = SERVER_BATCH_SIZE if settings.scenario is Scenario.SERVER else OFFLINE_BATCH_SIZE
-    return settings.max_batch_size or default
+    default = SERVER_BATCH_SIZE if settings.scenario.is_queued else OFFLINE_BATCH_SIZE
+    return settings.max_batch_size or min(default, settings.concurrency or default)
 
 
 def _with_threads(settings: RunSettings, notes: list[str]) -> RunSettings:

@@ -10,12 +10,15 @@ import pyarrow.compute as pc
 
 from spanbench.analysis.trace.hardware import summarise_hardware
 from spanbench.conf.choices import Scenario, TraceLevel
+from spanbench.datasets.base import Array
 from spanbench.harness.protocol.jobs import Traced, TraceJob
+from spanbench.harness.protocol.requests import ClientLog
 from spanbench.harness.supervisor.process import Supervisor
 from spanbench.store import layout
 from spanbench.store.tables import write_table
 from spanbench.store.trace_result import GpuTrace, Overhead, Trace
 from spanbench.tracer.recording import Recording
+from spanbench.tracer.request_spans import build_request_spans
 from spanbench.tracer.spans import build_spans
 
 
@@ -29,7 +32,7 @@ def store_trace(
     spans = build_spans(
         recording,
         queued=scenario is not Scenario.SINGLE_STREAM,
-        one_sample_queries=scenario in (Scenario.SINGLE_STREAM, Scenario.SERVER),
+        one_sample_queries=_has_one_sample_queries(scenario),
         keep_operators=job.level.includes(TraceLevel.LIBRARY),
     )
     write_table(folder / layout.TRACE, spans.table)
@@ -50,6 +53,37 @@ def store_trace(
             else None
         ),
     )
+
+
+def store_request_trace(
+    folder: Path,
+    job: TraceJob,
+    requests: dict[str, Array],
+    client: ClientLog,
+    scenario: Scenario,
+    drawn: tuple[int, ...],
+) -> Trace:
+    """Save a served model's trace, which ends where the server's own spans would begin."""
+    if drawn:
+        requests = requests | {"sample": np.take(drawn, requests["sample"])}
+    causes = [failure.cause for failure in client.failures]
+    spans = build_request_spans(requests, causes, _has_one_sample_queries(scenario))
+    write_table(folder / layout.TRACE, spans)
+    deeper = (TraceLevel.FRAMEWORK, TraceLevel.LIBRARY, TraceLevel.SYSTEM, TraceLevel.HARDWARE)
+    why = "the model runs in the server, which can export spans of its own"
+    return Trace(
+        level=job.level.value,
+        spans=spans.num_rows,
+        dropped=0,
+        orphans=0,
+        overhead=None,
+        unavailable={level.value: why for level in deeper if job.level.includes(level)},
+        scored=job.scored_batches is not None,
+    )
+
+
+def _has_one_sample_queries(scenario: Scenario) -> bool:
+    return scenario is Scenario.SINGLE_STREAM or scenario.is_queued
 
 
 def describe_gpu(spans: pa.Table, origin: dict[str, Any]) -> GpuTrace | None:

@@ -119,7 +119,7 @@ class RunWriter:
         prepared = self.supervisor.run("prepare", job)
         environment, request = self.result.environment, prepared.system.model
         environment.gpu, environment.gpu_driver = prepared.gpu.name, prepared.gpu.driver
-        environment.threads = request.threads
+        environment.threads = plan.settings.threads
         environment.versions |= prepared.versions
         environment.model_fingerprint = request.model.fingerprint
         environment.data_fingerprint = prepared.data_fingerprint

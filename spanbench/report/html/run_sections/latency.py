@@ -75,7 +75,7 @@ def _timings(run: Run) -> _Timings:
         ends = np.zeros_like(issued)
         np.maximum.at(ends, query, end)
         end = ends
-    elif scenario == "Server" and size.max() > 1:
+    elif scenario in ("Server", "Concurrent") and size.max() > 1:
         nouns = ("batch", "batches")
         note = "Only each batch's slowest query is shown. The percentiles count every query."
     order = np.argsort(issued, kind="stable")
@@ -138,6 +138,8 @@ def _percentiles(run: Run, performance: Performance) -> Chart:
         "shapes": _bound(run, times_ns["max"], unit_ns),
     }
     note = "These come from LoadGen's log."
+    if performance.errors or setting(run, "scenario") == "Concurrent":
+        note = "These are the times of the requests that succeeded."
     return Chart("Latency percentiles", [line], layout, note, height_px=280, half_width=True)
 
 

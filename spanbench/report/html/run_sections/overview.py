@@ -115,14 +115,18 @@ def _scores(run: Run, performance: Performance) -> Iterator[Stat]:
     batch = f"mean batch {performance.mean_batch_size:.3g}"
     if performance.unit == "ns":
         yield Stat("Samples per second", significant(performance.samples_per_second), batch)
-    else:
+    elif not performance.client:
         yield Stat("Mean batch size", f"{performance.mean_batch_size:.3g}")
     if tokens := performance.tokens:
         first = tokens.first_token_ns
         detail = f"first token after {duration_ns(first['p50'])} (p50)" if first else ""
         yield Stat("Tokens per second", significant(tokens.per_second), detail)
-    loading = f"model loaded in {significant(performance.load_s)} s"
-    yield Stat("Peak memory", size_bytes(performance.peak_memory_bytes), loading)
+    if performance.errors:
+        causes = ", ".join(performance.errors)
+        yield Stat("Failed requests", f"{sum(performance.errors.values()):,}", causes, "bad")
+    if not performance.client:
+        loading = f"model loaded in {significant(performance.load_s)} s"
+        yield Stat("Peak memory", size_bytes(performance.peak_memory_bytes), loading)
 
 
 def _profiled(views: RunViews) -> Iterator[Stat]:
