@@ -306,10 +306,10 @@ class Passes:
             system = replace(self.prepared.system, serving=self._serving)
             self.prepared = replace(self.prepared, system=system)
             return self._timed(name, label, sized, logs, trace)
-        return outcome, {
-            column: values + (outcome.wall_clock_offset_ns if column.endswith("_ns") else 0)
-            for column, values in read_timings(timings_path).items()
-        }
+        batches = read_timings(timings_path)
+        for column in ("issued_ns", "start_ns", "end_ns"):
+            batches[column] = batches[column] + outcome.wall_clock_offset_ns
+        return outcome, batches
 
     def _expected_batches(self) -> int:
         per_second = self._calibration.samples_per_second / self._serving.max_batch_size
