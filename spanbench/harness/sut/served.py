@@ -59,7 +59,7 @@ class ServedSut(Sut):
         self._call, self._responder = CallHalves(pipeline.serving), Responder()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failures: dict[str, Failure] = {}
-        self._stalls_in_a_row = 0
+        self._stalls_in_a_row = self._last_success_ns = 0
         self._gaps_ns = array("q")
         self._watch: ClientWatch | None = None
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -131,9 +131,12 @@ class ServedSut(Sut):
             outputs = await self._agent.submit(inputs, exchange)
         except RequestFailedError as failure:
             answered_ns, cause = perf_counter_ns(), self._count(failure)
+            if failure.cause == STALL and sent_ns > self._last_success_ns:
+                self._stalls_in_a_row += 1
             self._release(ids, exchange)
         else:
-            answered_ns, self._stalls_in_a_row = perf_counter_ns(), 0
+            self._last_success_ns = answered_ns = perf_counter_ns()
+            self._stalls_in_a_row = 0
             rows = pipeline.respond(self._call.from_model(outputs, size), indices)
             if generates:
                 if not exchange.chunks_ns:
@@ -167,7 +170,6 @@ class ServedSut(Sut):
 
     def _count(self, error: RequestFailedError) -> int:
         """Count a failure, and return its cause's number, which is from 1."""
-        self._stalls_in_a_row += error.cause == STALL
         failure = self._failures.setdefault(error.cause, Failure(error.cause, str(error)))
         failure.count += 1
         return 1 + list(self._failures).index(error.cause)
