@@ -5,6 +5,10 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 CONDA_CREATE := $(CONDA) create --quiet --yes --override-channels --channel conda-forge
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+TORCH_ENVIRONMENTS := $(VENV)/guidellm/.done $(VENV)/transformers/.done
+PLAIN_ENVIRONMENTS := $(VENV)/kserve/.done $(VENV)/aiperf/.done
+# The date holds still every package that the requirements do not pin.
+UV_INSTALL := $(BIN)/uv pip install --quiet --exclude-newer 2026-12-30T00:00:00Z
 PYTEST := $(BIN)/python -m pytest
 IN_PARALLEL := --numprocesses 2 --dist worksteal
 
@@ -12,15 +16,26 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo install lint format test test-fast test-full test-gpu fuzz bench jaeger mxnet pythons constraints
+.PHONY: servers peers conda-programs
 
 demo: $(VENV)/.demo
 	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3 --trace-level library
 	@echo
 	@$(BIN)/spanbench compare digits-mlp --backend pytorch --backend onnxruntime
 
-install: $(VENV)/.dev $(VENV)/readers/bin/otel-tui
-	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh install
+# uv goes in first, so that only one pip at a time writes to the environment.
+install: $(BIN)/uv
+	@$(MAKE) --no-print-directory --jobs 3 $(VENV)/.dev conda-programs $(VENV)/smollm2.gguf
 	@tools/chromium.sh install
+
+# These are installed in turn, because they share conda's package cache.
+conda-programs: | $(BIN)/python
+	@$(MAKE) --no-print-directory --silent --jobs 1 $(VENV)/readers/bin/otel-tui $(VENV)/llama/.done
+	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh install
+
+servers: $(VENV)/llama/.done $(VENV)/smollm2.gguf $(VENV)/kserve/.done
+
+peers: $(VENV)/guidellm/.done $(VENV)/aiperf/.done
 
 jaeger:
 	@JAEGER_PREFIX=$(VENV)/jaeger tools/jaeger.sh
@@ -46,7 +61,7 @@ test: install lint
 test-fast: $(VENV)/.dev
 	$(PYTEST) $(IN_PARALLEL) -m "not slow and not alone and not full and not gpu"
 
-test-full: install mxnet pythons lint
+test-full: install mxnet pythons $(VENV)/transformers/.done lint
 	$(PYTEST) $(IN_PARALLEL) -m "not alone and not gpu"
 	$(PYTEST) -m "alone"
 
@@ -59,7 +74,7 @@ FUZZ_EXAMPLES ?= 10000
 fuzz: $(VENV)/.dev
 	SPANBENCH_FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) $(IN_PARALLEL) --timeout 0 tests/fuzz
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(if $(filter served_%,$(or $(BENCH),served_all)),servers peers)
 	$(BIN)/python -m benchmarks $(BENCH)
 
 # Existing pins stay where they can. UPGRADE="NAME ..." moves those packages to their newest release.
@@ -100,3 +115,23 @@ $(VENV)/python%/bin/python: | $(BIN)/python
 # The export tests read traces back with otel-tui, and with Perfetto under Node.js.
 $(VENV)/readers/bin/otel-tui: | $(BIN)/python
 	$(CONDA_CREATE) --prefix $(abspath $(VENV))/readers otel-tui nodejs
+
+$(VENV)/llama/.done: | $(BIN)/python
+	$(CONDA_CREATE) --prefix $(abspath $(VENV))/llama 'llama.cpp=9222=cpu*'
+	@touch $@
+
+$(VENV)/smollm2.gguf: tools/write_gguf.py | $(VENV)/kserve/.done
+	$(VENV)/kserve/bin/python $< HuggingFaceTB/SmolLM2-135M-Instruct $@.partial
+	@mv $@.partial $@
+
+# Each Python server and load generator has its own environment, because their pins conflict.
+$(PLAIN_ENVIRONMENTS): $(VENV)/%/.done: tools/%-requirements.txt | $(BIN)/uv
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(UV_INSTALL) --python $(@D) --requirement $<
+	@touch $@
+
+$(TORCH_ENVIRONMENTS): $(VENV)/%/.done: tools/%-requirements.txt | $(BIN)/uv
+	$(BIN)/python -m venv --clear $(@D)
+	@tools/cpu-torch.sh $(@D)/bin/python
+	$(UV_INSTALL) --python $(@D) --requirement $< $(shell grep '^torch==' constraints.txt)
+	@touch $@
