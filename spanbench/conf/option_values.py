@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from spanbench.errors import InputError, unknown_name
 
 DECODING_OPTIONS = ("max_input_tokens", "min_new_tokens", "max_new_tokens", "num_beams")
+GENERATION_OPTIONS = (*DECODING_OPTIONS, "chat_template")
+PROMPT_COLUMN_OPTIONS = ("text_column", "label_column")
 TEXT_COLUMN_OPTIONS = ("text_column", "text_pair_column", "label_column")
 TEXT_TABLE_OPTIONS = (*TEXT_COLUMN_OPTIONS, "label_names", "threshold", "max_length")
 TEXT_OPTIONS = (*TEXT_TABLE_OPTIONS, "language")
-MODEL_OPTIONS = ("weights", "use_inv_map", "padding", *TEXT_OPTIONS, *DECODING_OPTIONS)
+MODEL_OPTIONS = ("weights", "use_inv_map", "padding", *TEXT_OPTIONS, *GENERATION_OPTIONS)
 """The keys that change a model's manifest, whatever the backend."""
 _SWITCH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 PROMPT_INPUT = "{input}"
 PROMPT_INSTRUCTION = "{instruction}"
+DEFAULT_INPUT_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Generation:
 
     prompt: str = f"{PROMPT_INSTRUCTION}\n\n{PROMPT_INPUT}"
     max_input_tokens: int = 512
+    """The most tokens that a prompt keeps, before any chat template. With 0, none is cut."""
     truncate: Literal["input", "prompt"] = "input"
     """Whether the end of the input or of the whole prompt is cut off if the prompt is too long."""
     min_new_tokens: int = 0
@@ -26,13 +28,20 @@ class Generation:
     """
     max_new_tokens: int = 128
     num_beams: int = 1
+    chat_template: bool | None = None
+    """Whether prompts go through the model's chat template. With None, they do if it has one."""
+    stored_tokens: bool | None = None
+    """Whether the token ids that a data file holds are sent in place of its text."""
+    response_dtype: Literal["int32", "int64"] | None = None
+    """The type of the token ids that LoadGen logs, which is int64 if this is None."""
 
     def __post_init__(self) -> None:
         if self.prompt.count(PROMPT_INPUT) != 1:
             raise ValueError(f"prompt must hold {PROMPT_INPUT} once, where the text goes")
-        for name in ("max_input_tokens", "num_beams"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1")
+        if self.max_input_tokens < 0:
+            raise ValueError("max_input_tokens must be at least 1, or 0 for no limit")
+        if self.num_beams < 1:
+            raise ValueError("num_beams must be at least 1")
         if self.min_new_tokens < 0:
             raise ValueError("min_new_tokens must be at least 1, or 0 for the model's own minimum")
         if self.max_new_tokens < 2:

@@ -29,6 +29,16 @@ def data_file(request: DatasetRequest, dataset: str, name: str, layout: str) -> 
     return path
 
 
+def only_file(request: DatasetRequest, dataset: str, layout: str) -> Path:
+    """Return the file given as `--data-dir`, or the only one in that folder."""
+    path = data_path(request, dataset, layout)
+    if not path.is_dir():
+        return path
+    if len(files := visible_files(path)) != 1:
+        raise wrong_layout(f"{path} is a folder of {len(files):,} files", layout)
+    return files[0]
+
+
 def visible_files(folder: Path) -> list[Path]:
     """Return the files at any depth in a folder, sorted, except hidden ones and Python's caches."""
     skipped = (".", "__pycache__")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from spanbench.conf.inputs import (
     with_example_lengths,
 )
 from spanbench.datasets.base import Array, DatasetRequest
+from spanbench.datasets.language.synthetic_prompts import SyntheticPrompts
 from spanbench.datasets.language.text import generated_tokens
 from spanbench.errors import InputError
 
@@ -34,6 +36,12 @@ class Synthetic:
     ignores_indices = True
     needs_data_dir = False
     needs_batch_first = True
+    serves_text = True
+
+    def __new__(cls, request: DatasetRequest) -> Any:
+        """Prompts are made of words, unless a model in process has no tokenizer to split them."""
+        has_words = request.served_text or (request.input_tokens and request.tokenizer)
+        return SyntheticPrompts(request) if has_words else super().__new__(cls)
 
     def __init__(self, request: DatasetRequest) -> None:
         if not request.inputs:
@@ -41,9 +49,11 @@ class Synthetic:
                 "this model does not say what it takes; describe one sample with --input, "
                 "for example --input x:3x224x224:float32, or choose a --dataset"
             )
+        if request.shared_prefix_tokens:
+            raise InputError("--shared-prefix-tokens needs the model's tokenizer; give --tokenizer")
         for spec in request.inputs:
             _require_known_shape(spec)
-        self._inputs, self._generates = request.inputs, request.generation is not None
+        self._inputs, self._generation = request.inputs, request.generation
         sample_bytes = sum(
             math.prod(_shape(spec, 1)) * np.dtype(_stored_dtype(spec)).itemsize
             for spec in self._inputs
@@ -65,8 +75,9 @@ class Synthetic:
         return [_fill(spec, _shape(spec, position), random) for spec in self._inputs]
 
     def respond(self, outputs: Sequence[Array], indices: list[int]) -> Array | Sequence[Array]:
-        if self._generates:
-            return generated_tokens(outputs[0], outputs[1])
+        if self._generation:
+            tokens = outputs[0].astype(self._generation.response_dtype or np.int64, copy=False)
+            return generated_tokens(tokens, outputs[1])
         return outputs[0]
 
 

@@ -23,6 +23,7 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 _LIMIT_MB = 500
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _MAX_TITLE_ROWS = 20
+_NO_COLUMN = ("", "none")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _SPACE = re.compile(r"\s*")
 
@@ -53,22 +54,41 @@ class Table:
                 return found[0]
         return None
 
+    def choose(
+        self, asked: str | None, option: str, usual_names: Sequence[str]
+    ) -> tuple[str, list[Any]] | None:
+        """Return the optional column that the user named with `option`, or else a usual one."""
+        found = self.find(usual_names if asked is None else (asked,)) if asked != "" else None
+        if found is None and asked is not None and asked.lower() not in _NO_COLUMN:
+            raise self.no_column(asked, option)
+        return found
+
+    def no_column(self, name: str, option: str) -> InputError:
+        others = ", ".join(map(repr, self.names))
+        return InputError(
+            f"{self.path} has no column named {name}, only {others:.200}; "
+            f"name one with --option {option}=NAME, or, if the file has no header, give the "
+            "columns' numbers, as in --option text_column=1 --option label_column=2"
+        )
+
     def where(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.numbers[row]}"
 
 
-def read_table(path: Path, main_column: Sequence[str]) -> Table:
+def read_table(path: Path, main_column: Sequence[str], bare_column: str | None = None) -> Table:
     """Read a file whose header is the first row that has one of the names in `main_column`.
 
     If that name is a number, the file has no header, and its columns are named 1, 2 and so on.
     A text file with no header and no table's suffix has a cell of that column on each line.
+    With `bare_column`, a JSON string or list that is not in an object is a cell of that column.
     """
     suffix = path.suffix.lower()
     if suffix in PARQUET_SUFFIXES:
         return _read_parquet(path)
     text = read_text(path, limit_mb=_LIMIT_MB)
-    if suffix in JSON_SUFFIXES or re.match(r'\s*\{\s*"', text):
-        return _read_json(path, text)
+    json_start = r'\s*(\[\s*)*\{\s*"' if bare_column else r'\s*\{\s*"'
+    if suffix in JSON_SUFFIXES or re.match(json_start, text):
+        return _read_json(path, text, bare_column)
     csv.field_size_limit(_LIMIT_MB * MEGABYTE)
     delimiters = _DELIMITERS.get(suffix, _DELIMITERS[".tsv"])
     if main_column[0].isdecimal():
@@ -162,10 +182,14 @@ def _as_table(path: Path, header: list[str], rows: _Rows) -> Table:
     return Table(path, columns, [number for number, _ in rows])
 
 
-def _read_json(path: Path, text: str) -> Table:
+def _read_json(path: Path, text: str, bare_column: str | None) -> Table:
     records, unit = list(_json_values(path, text)), "line"
-    if len(records) == 1 and isinstance(records[0][1], list):
-        records, unit = list(enumerate(records[0][1], 1)), "item"
+    if len(records) == 1 and isinstance(items := records[0][1], list):
+        is_one_chat = bare_column and any(isinstance(i, dict) and "role" in i for i in items)
+        if not is_one_chat:
+            records, unit = list(enumerate(items, 1)), "item"
+    if bare_column:
+        records = [(n, {bare_column: r} if isinstance(r, str | list) else r) for n, r in records]
     for number, record in records:
         if not isinstance(record, dict):
             raise InputError(

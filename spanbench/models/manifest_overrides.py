@@ -8,6 +8,7 @@ from typing import Any
 from spanbench.conf.manifest import ANY_BACKEND, Manifest
 from spanbench.conf.option_values import (
     DECODING_OPTIONS,
+    GENERATION_OPTIONS,
     TEXT_COLUMN_OPTIONS,
     TEXT_OPTIONS,
     listed,
@@ -34,17 +35,29 @@ def with_options(manifest: Manifest, options: Mapping[str, str]) -> Manifest:
     if options.keys() & set(TEXT_OPTIONS):
         text_options = _text_with(manifest.text or TextOptions(), options)
         manifest = manifest.model_copy(update={"text": text_options})
-    given = {key: options[key] for key in DECODING_OPTIONS if key in options}
-    if not given:
+    return manifest
+
+
+def with_generation_options(
+    manifest: Manifest, options: Mapping[str, str], output_tokens: int | None
+) -> Manifest:
+    given = [f"--option {key}" for key in GENERATION_OPTIONS if key in options]
+    if not (given or output_tokens):
         return manifest
     if manifest.generation is None:
-        raise InputError(f"--option {next(iter(given))} is for a model that generates text")
-    for key, text in given.items():
-        if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise InputError(f"{[*given, '--output-tokens'][0]} is for a model that generates text")
+    values: dict[str, Any] = {}
+    for key in filter(options.__contains__, DECODING_OPTIONS):
+        if not ((text := options[key]).isascii() and text.isdigit() and len(text) < 10):
             raise InputError(f"--option {key} takes a whole number, not '{text}'")
-    numbers: dict[str, Any] = {key: int(text) for key, text in given.items()}
+        values[key] = int(text)
+    if "chat_template" in options:
+        values["chat_template"] = switch(options, "chat_template")
+    for key in ("min_new_tokens", "max_new_tokens") if output_tokens else ():
+        if values.setdefault(key, output_tokens) != output_tokens:
+            raise InputError(f"--output-tokens sets {key} too; drop --option {key}")
     try:
-        generation = replace(manifest.generation, **numbers)
+        generation = replace(manifest.generation, **values)
     except ValueError as problem:
         raise InputError(f"--option: {problem}") from None
     return manifest.model_copy(update={"generation": generation})

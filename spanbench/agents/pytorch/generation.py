@@ -75,7 +75,8 @@ class Generator:
         elif not (self._has_encoder or "min_new_tokens" in own):
             self._min_total_tokens = own.get("min_length", 0)
         self._stop_strings = None
-        if own.get("stop_strings") and tokenizer:
+        has_fixed_length = settings.min_new_tokens == settings.max_new_tokens
+        if own.get("stop_strings") and tokenizer and not has_fixed_length:
             self._stop_strings = _stop_string_rule(own["stop_strings"], tokenizer)
         else:
             chosen["stop_strings"] = None
@@ -183,7 +184,8 @@ class Generator:
         if self._positions and needed > self._positions:
             raise InputError(
                 f"a prompt of {prompt_tokens:,} tokens and {new_tokens:,} new ones do not fit the "
-                f"model's {self._positions:,} positions; lower max_input_tokens or max_new_tokens"
+                f"model's {self._positions:,} positions; lower --input-tokens or --output-tokens, "
+                "or --option max_input_tokens or max_new_tokens"
             )
 
 

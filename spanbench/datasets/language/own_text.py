@@ -14,7 +14,8 @@ from spanbench.conf.registry import require
 from spanbench.conf.tasks import TextOptions
 from spanbench.datasets.base import Array, DatasetRequest, without_padding
 from spanbench.datasets.classification import RESPONSE_DTYPE, best_classes
-from spanbench.datasets.files import data_path, visible_files, wrong_layout
+from spanbench.datasets.files import only_file, wrong_layout
+from spanbench.datasets.language.own_prompts import OwnPrompts
 from spanbench.datasets.language.text import IDS, MASK, SEGMENTS, input_roles, load_tokenizer
 from spanbench.datasets.language.text_labels import NAMES_FIX, Labels, read_labels
 from spanbench.datasets.language.text_model import read_text_model
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 _LAYOUT = "a CSV, TSV, JSON Lines or Parquet file with a column named text, or a text on each line"
 _TEXT_NAMES = ("text", "sentence")
 _POSITIONS = SEGMENTS + 1
-_NO_COLUMN = ("", "none")
 _ONE_SCORE_FIX = (
     "give the score above which a sample is class 1 with --option threshold=0 for a logit, "
     "or 0.5 for a probability"
@@ -35,7 +35,7 @@ _ONE_SCORE_FIX = (
 
 
 class OwnText:
-    """Your own texts in CSV, TSV, JSON Lines, Parquet or plain lines; needs --data-dir"""
+    """Your own texts or prompts in CSV, TSV, JSON Lines, Parquet or lines; needs --data-dir"""
 
     needs_data_dir = True
     needs_tokenizer = True
@@ -43,13 +43,19 @@ class OwnText:
     needs_batch_first = True
     text_options = TEXT_TABLE_OPTIONS
     counts_nan_as_wrong = True
+    serves_text = True
     response_dtype = RESPONSE_DTYPE
+
+    def __new__(cls, request: DatasetRequest) -> Any:
+        """A model that generates, or that is served, takes the texts as prompts."""
+        takes_prompts = request.generation or request.served_text
+        return OwnPrompts(request) if takes_prompts else super().__new__(cls)
 
     def __init__(self, request: DatasetRequest) -> None:
         self._request, self._options = request, request.text or TextOptions()
         self._model = read_text_model(request.config_file, request.tokenizer)
         self._file_notes: list[str] = []
-        self._table, label_cells = self._read_columns(_only_file(request))
+        self._table, label_cells = self._read_columns(only_file(request, "text", _LAYOUT))
         self._roles = _roles(request.inputs, has_pairs=self._pairs is not None)
         self._shortest, self._max_length = self._length_limits()
         self._token_counts: dict[int, int] = {}
@@ -177,11 +183,11 @@ class OwnText:
         if not table.columns:
             raise wrong_layout(f"{path} is empty", _LAYOUT)
         if (texts := table.find(text_names)) is None:
-            raise _no_column(table, " or ".join(text_names), "text_column")
+            raise table.no_column(" or ".join(text_names), "text_column")
         if not texts[1]:
             raise wrong_layout(f"{path} has no rows of text", _LAYOUT)
-        pairs = _column(table, options.text_pair_column, "text_pair_column", ("text_pair",))
-        labels = _column(table, options.label_column, "label_column", ("label", "labels"))
+        pairs = table.choose(options.text_pair_column, "text_pair_column", ("text_pair",))
+        labels = table.choose(options.label_column, "label_column", ("label", "labels"))
         self._texts = _as_texts(table, *texts)
         self._pairs = pairs and _as_texts(table, *pairs)
         used = [column[0] for column in (texts, pairs, labels) if column]
@@ -234,32 +240,6 @@ class OwnText:
 
 def _as_range(axis: int | tuple[int, int]) -> tuple[int, int]:
     return (axis, axis) if isinstance(axis, int) else axis
-
-
-def _only_file(request: DatasetRequest) -> Path:
-    path = data_path(request, "text", _LAYOUT)
-    if not path.is_dir():
-        return path
-    if len(files := visible_files(path)) != 1:
-        raise wrong_layout(f"{path} is a folder of {len(files):,} files", _LAYOUT)
-    return files[0]
-
-
-def _column(
-    table: Table, asked: str | None, option: str, usual_names: Sequence[str]
-) -> tuple[str, list[Any]] | None:
-    found = table.find(usual_names if asked is None else (asked,)) if asked != "" else None
-    if found is None and asked is not None and asked.lower() not in _NO_COLUMN:
-        raise _no_column(table, asked, option)
-    return found
-
-
-def _no_column(table: Table, name: str, option: str) -> InputError:
-    return InputError(
-        f"{table.path} has no column named {name}, only {', '.join(map(repr, table.names)):.200}; "
-        f"name one with --option {option}=NAME, or, if the file has no header, give the "
-        "columns' numbers, as in --option text_column=1 --option label_column=2"
-    )
 
 
 def _as_texts(table: Table, column: str, cells: list[Any]) -> list[str]:

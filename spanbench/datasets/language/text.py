@@ -30,8 +30,7 @@ def load_tokenizer(
     if path is None:
         raise InputError(
             f"{dataset} needs the model's tokenizer: a hub repository, a tokenizer.json or a "
-            "vocab.txt; set preprocess.tokenizer in a manifest, or give `score` --model or "
-            "--tokenizer"
+            "vocab.txt; give --tokenizer, or set preprocess.tokenizer in a manifest"
         )
     from tokenizers import BertWordPieceTokenizer, Tokenizer
 

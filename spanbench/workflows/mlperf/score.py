@@ -4,19 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from spanbench.accuracy.base import Score
 from spanbench.accuracy.scoring import require_scorable, score_log
 from spanbench.conf.inputs import FLOAT_DTYPES, INTEGER_LIMITS
 from spanbench.conf.manifest import Manifest
 from spanbench.conf.registry import load_plugin, registered
-from spanbench.conf.tasks import Detection
+from spanbench.conf.tasks import Detection, Generation, TextOptions
 from spanbench.datasets.base import Dataset, DatasetRequest, samples_in
+from spanbench.datasets.language.prompting import TEXT_DTYPE
 from spanbench.errors import InputError, RunError, SpanbenchError, describe_exception, unknown_name
+from spanbench.harness.protocol.wire import decode
 from spanbench.harness.supervisor.process import Listener
 from spanbench.models.reference import resolve_reference
-from spanbench.models.tokenizer import find_model_config, find_tokenizer
-from spanbench.store import layout
+from spanbench.models.tokenizer import find_model_config, find_tokenizer, is_language_model
+from spanbench.store import layout, run_folder
 from spanbench.store.result import Accuracy
 from spanbench.workflows.run.accuracy_targets import check_accuracy, write_accuracy_text
 
@@ -58,7 +61,7 @@ def score_accuracy_log(request: ScoreRequest, listener: Listener) -> ScoredLog:
     manifest = resolve_reference(request.model) if request.model else None
     name = _dataset_name(request, manifest)
     with _as_run_error(name):
-        dataset = _open_dataset(name, request, manifest)
+        dataset = _open_dataset(name, request, manifest, log)
     require_scorable(dataset)
     for note in getattr(dataset, "notes", ()):
         listener.note(note)
@@ -117,7 +120,9 @@ def _dataset_name(request: ScoreRequest, manifest: Manifest | None) -> str:
     return name
 
 
-def _open_dataset(name: str, request: ScoreRequest, manifest: Manifest | None) -> Dataset:
+def _open_dataset(
+    name: str, request: ScoreRequest, manifest: Manifest | None, log: Path
+) -> Dataset:
     dataset_class = load_plugin("dataset", name)
     data = DatasetRequest(
         data_dir=str(request.data_dir) if request.data_dir else None,
@@ -135,9 +140,14 @@ def _open_dataset(name: str, request: ScoreRequest, manifest: Manifest | None) -
         )
         tokenizer = tokenizer or manifest.preprocess.tokenizer
         source = manifest.main_source
+    if getattr(dataset_class, "serves_text", False):
+        stored = _stored_config(log)
+        data = _with_answer_format(data, request, manifest, stored)
+        if not (tokenizer or manifest):
+            tokenizer = stored.get("tokenizer")
     if request.use_inv_map:
         data = replace(data, detection=replace(data.detection or Detection(), use_inv_map=True))
-    if getattr(dataset_class, "needs_tokenizer", False):
+    if getattr(dataset_class, "needs_tokenizer", False) and not data.served_text:
         data = replace(data, tokenizer=find_tokenizer(tokenizer, source))
     if source and getattr(dataset_class, "needs_model_config", False):
         data = replace(data, config_file=find_model_config(source))
@@ -145,6 +155,35 @@ def _open_dataset(name: str, request: ScoreRequest, manifest: Manifest | None) -
     if not len(dataset):
         raise InputError(f"{name} has no samples")
     return dataset
+
+
+def _stored_config(log: Path) -> dict[str, Any]:
+    """Return the settings of the run that made the log, if the log is in its folder."""
+    if not ((folder := log.absolute().parent.parent) / layout.RESULT).is_file():
+        return {}
+    return {name: each.value for name, each in run_folder.load(folder).config.items()}
+
+
+def _with_answer_format(
+    data: DatasetRequest, request: ScoreRequest, manifest: Manifest | None, stored: dict[str, Any]
+) -> DatasetRequest:
+    """Tell the data set whether the log holds generated token ids, a server's texts, or neither."""
+    generation = manifest.generation if manifest else None
+    generation = decode(Generation, stored.get("generation")) or generation
+    text = decode(TextOptions, stored.get("text")) or data.text
+    is_served = bool((stored.get("source") or {}).get("url"))
+    if not stored:
+        source = manifest and manifest.main_source
+        is_served = request.response_dtype == TEXT_DTYPE.name or bool(source and source.url)
+        has_classes = text and (text.label_names or text.threshold is not None)
+        if is_served or (source and not has_classes and is_language_model(source)):
+            generation = generation or Generation()
+    if generation:
+        # Only the type of the responses matters here, since no prompt is made.
+        generation = Generation(
+            max_input_tokens=0, chat_template=False, response_dtype=generation.response_dtype
+        )
+    return replace(data, generation=generation, text=text, served_text=is_served)
 
 
 def _save(score: Score, log: Path, out: Path | None, listener: Listener) -> Path | None:

@@ -36,7 +36,7 @@ from spanbench.store import layout
 from spanbench.store.cache_space import limit_bytes
 from spanbench.workflows.run.environment import usable_cores
 from spanbench.workflows.run.served import as_served, with_served_task
-from spanbench.workflows.run.task import complete_manifest
+from spanbench.workflows.run.task import complete_task
 
 SERVER_BATCH_SIZE = 8
 OFFLINE_BATCH_SIZE = 32
@@ -165,7 +165,7 @@ def plan_run(asked: RunSettings) -> Plan:
     manifest = resolve_reference(asked.model)
     manifest = with_served_task(manifest, asked)
     settings = _with_manifest_values(asked, manifest)
-    manifest = complete_manifest(manifest, settings)
+    manifest, settings = complete_task(manifest, settings)
     if asked.model.startswith(HUB_PREFIX):
         manifest = with_hub_files(manifest)
     backend, source = choose_backend(manifest, settings.backend)
