@@ -27,6 +27,7 @@ _MEASURES = (
     Column("flops", "FLOPs", Unit.FLOPS, optional=True),
 )
 _TOTAL_FLOPS = Column("total_flops", "Total FLOPs", Unit.FLOPS, optional=True)
+_PHASES = ("prefill", "decode")
 
 
 @dataclass(frozen=True)
@@ -68,32 +69,47 @@ def nested_table(tree: SpanTree, selection: Selection) -> Table:
     flops = flop_counts.count_flops(tree)
     total_flops = tree.with_descendants(flops.counted) * outermost
     calls, median_self_ns = _calls(tree, rows, selection.kind, self_ns)
-    nothing = [None] * rows.count
+    device_ns = tree.with_descendants(tree.device_ns) * outermost
+    nothing, phases = [None] * rows.count, _phases(tree)
     found = rows_from(
         name=selection.names.at(rows.first),
         calls=calls,
         total_ns=rows.sum(tree.total_ns * outermost),
         self_ns=rows.sum(self_ns),
         share=ratios(rows.sum(self_ns), frames_ns),
-        device_ns=rows.sum_if_any(tree.with_descendants(tree.device_ns) * outermost),
+        device_ns=rows.sum_if_any(device_ns),
         median_self_ns=median_self_ns,
         flops_per_s=_rates(tree, rows, flops, outermost, total_flops),
         flops=rows.sum_if_any(tree.gathered(flops.counted, owner)),
         total_flops=rows.sum_if_any(total_flops),
         type=rows.commonest(selection.types) if selection.types else nothing,
         shapes=rows.commonest(shapes) if shapes else nothing,
+        **{f"{name}_ns": _within(tree, rows, owner, inside) for name, inside in phases.items()},
+        **{
+            f"{name}_device_ns": rows.sum_if_any(device_ns * inside)
+            for name, inside in phases.items()
+        },
     )
     described = [
         Column("type", "Type", optional=True),
         Column("shapes", shapes_title, optional=True),
     ]
     columns = [Column("name", selection.heading), *_MEASURES, *described, _TOTAL_FLOPS]
+    after_share = 1 + [column.key for column in columns].index("share")
+    columns[after_share:after_share] = [Column(f"{n}_ns", n.title(), Unit.NS) for n in phases]
+    columns += [
+        Column(f"{n}_device_ns", f"{n.title()} GPU", Unit.NS, optional=True) for n in phases
+    ]
     if selection.by_shape:
         columns.remove(described[1])
         columns.insert(1, Column("shapes", shapes_title))
     outside_ns = max(0.0, frames_ns - float(self_ns.sum()))
     figures = [
         *_model_figures(tree),
+        *(
+            Figure(f"{name}_ns", name.title(), Unit.NS, float(tree.self_ns[inside].sum()))
+            for name, inside in phases.items()
+        ),
         Figure("outside_ns", f"Outside any {selection.noun}", Unit.NS, outside_ns),
         Figure("flops", "FLOPs", Unit.FLOPS, float(flops.counted[tree.in_model].sum()) or None),
     ]
@@ -105,6 +121,19 @@ def nested_table(tree: SpanTree, selection: Selection) -> Table:
         figures=figures,
         notes=_notes(tree, selection, bool(total_flops.any())),
     ).sorted_by("self_ns")
+
+
+def _phases(tree: SpanTree) -> dict[str, Mask]:
+    """Return the spans in each phase of generation, or nothing if the model does not generate."""
+    steps = tree.is_kind("step") & tree.in_model
+    if not (steps & tree.name.among(*_PHASES)).any():
+        return {}
+    return {name: tree.nearest(steps & tree.name.among(name)) != NO_PARENT for name in _PHASES}
+
+
+def _within(tree: SpanTree, rows: Rows, owner: Ints, phase: Mask) -> Floats:
+    """Return the part of each row's self time that was spent in a phase."""
+    return rows.sum_if_any(tree.gathered(tree.self_ns * phase, owner))
 
 
 def _calls(tree: SpanTree, rows: Rows, kind: str, self_ns: Floats) -> tuple[Ints, Floats]:
@@ -168,6 +197,10 @@ def _notes(tree: SpanTree, selection: Selection, has_flops: bool) -> list[str]:
     if selection.frames is not tree.model_calls:
         whole = "the time in batches" if tree.is_kind("batch").any() else "all the traced time"
     notes = [f"Self excludes nested {noun}s. Share is Self divided by {whole}."]
+    if _phases(tree):
+        notes.append(
+            "Prefill is the part of Self up to the first token, and Decode the part after."
+        )
     if tree.is_kind(*GPU_WORK).any():
         notes.append("Total and Self are the host's time. GPU is the work launched within Total.")
     elif tree.on_accelerator:

@@ -16,6 +16,7 @@ from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
 from spanbench.models.manifest_overrides import with_generation_options, with_options
 from spanbench.models.tokenizer import is_encoder_decoder, is_language_model
+from spanbench.models.urls import TEXT_API, split_api, url_format
 
 _TEXT, _CNN = "text", "cnn"
 _PROMPT_LENGTHS = ("input_tokens", "shared_prefix_tokens")
@@ -25,7 +26,7 @@ _PEEKED_BYTES = 200_000
 def complete_task(manifest: Manifest, settings: RunSettings) -> tuple[Manifest, RunSettings]:
     """Add to the manifest and the settings what the data set needs and what the flags imply."""
     manifest = with_options(manifest, settings.options)
-    is_served = _is_served_text(manifest, settings)
+    is_served = _is_served_text(manifest)
     is_implied = manifest.generation is None and _implies_generation(manifest, settings)
     # Such a model has only the default `Generation`, which nobody chose for it.
     has_defaults = is_implied or (is_served and manifest.generation == Generation())
@@ -51,10 +52,9 @@ def complete_task(manifest: Manifest, settings: RunSettings) -> tuple[Manifest, 
     return _with_tokenizer(manifest, settings, name, is_served), settings
 
 
-def _is_served_text(manifest: Manifest, settings: RunSettings) -> bool:
-    """Return whether the model is on a server that takes text, and not tensors."""
-    takes_text = manifest.generation is not None or settings.options.get("api") == "embeddings"
-    return bool(manifest.main_source.url) and takes_text
+def _is_served_text(manifest: Manifest) -> bool:
+    url = manifest.main_source.url
+    return url is not None and url_format(url) == TEXT_API
 
 
 def _asks_to_generate(settings: RunSettings) -> bool:
@@ -173,9 +173,13 @@ def _as_served(
     """Match the API to `chat_template`, because a server applies its template only to a chat."""
     if generation.num_beams > 1:
         raise InputError("a server cannot be asked for beam search; use --option num_beams=1")
-    if generation.chat_template is False and "api" not in settings.options:
-        settings = settings.refined("default", options=settings.options | {"api": "completions"})
-    is_chat = settings.options.get("api", "chat") == "chat"
+    url = manifest.main_source.url or ""
+    base, api = split_api(url, settings.options.get("api"))
+    is_chosen = "api" in settings.options or base != url.rstrip("/")
+    if generation.chat_template is False and not is_chosen:
+        api = "completions"
+        settings = settings.refined("default", options=settings.options | {"api": api})
+    is_chat = api == "chat"
     if generation.chat_template not in (None, is_chat):
         raise InputError(
             "a server applies its chat template with api=chat, and with no other; "
