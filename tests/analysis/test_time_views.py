@@ -190,6 +190,30 @@ def test_generation_steps_are_stages():
     ]
 
 
+def test_layers_operators_and_blocks_are_split_into_prefill_and_decode():
+    def step(name, start, work_ns):
+        end = start + work_ns
+        inside = layer("fc", start + 1, end + 3, op("aten::mm", start + 2, end + 2))
+        return span("step", name, start, end + 5, span("block", "mlp", start, end + 4, inside))
+
+    spans = tree(
+        predict(0, 100, step("prefill", 0, 40), step("decode", 50, 5), step("decode", 70, 7))
+    )
+    columns = ("self_ns", "prefill_ns", "decode_ns")
+    assert cells(table(spans, "op"), *columns) == {"aten::mm": (52, 40, 12)}
+    assert cells(found := table(spans, "layer"), *columns) == {"fc": (58, 42, 16)}
+    assert (found.figure("prefill_ns"), found.figure("decode_ns")) == (45, 22)
+    assert cells(table(spans, "block"), *columns) == {
+        "mlp": (64, 44, 20),
+        "decode": (2, None, 2),
+        "prefill": (1, 1, None),
+    }
+
+
+def test_a_model_that_does_not_generate_has_no_prefill_column(nested):
+    assert "prefill_ns" not in [column.key for column in table(nested, "layer").columns]
+
+
 def test_tax_is_neither_operators_nor_waiting_for_a_kernel():
     work = op("aten::mm", 10, 20, launch(12, 15, span("kernel", "gemm", 18, 70)))
     found = table(tree(predict(0, 100, layer("fc", 5, 30, work)), device="cuda"), "tax")

@@ -1,6 +1,7 @@
 """Load the user's own prompts, as texts or chat messages, with any reference answers."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ class OwnPrompts(PromptDataset):
 
 def _prompt_and_answer(cell: Any, column: str, where: str) -> tuple[str | Messages, str | None]:
     """Return what is sent, and the assistant's last message if the cell ends with one."""
-    if isinstance(cell, str) and column.lower() == "messages" and cell.lstrip().startswith("["):
+    if isinstance(cell, str) and column.lower() == "messages" and re.match(r"\s*\[\s*\{", cell):
         # A CSV file holds the list as JSON.
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)

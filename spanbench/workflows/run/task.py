@@ -164,6 +164,9 @@ def _given_lengths(settings: RunSettings) -> list[str]:
 
 
 def _input_lengths(settings: RunSettings) -> set[object]:
+    """Return the lengths that `--input` fixes. A manifest's own give way to `--input-tokens`."""
+    if _given_lengths(settings) and not settings.is_given("inputs"):
+        return set()
     return {axis for spec in settings.inputs for axis in spec.shape if not isinstance(axis, str)}
 
 
