@@ -1,21 +1,22 @@
 """A sweep's measurements, its latency-throughput frontier, and the best cell under a bound."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from spanbench.analysis.served import is_served
 from spanbench.analysis.statistics.repeats import busiest_cores
 from spanbench.analysis.statistics.scored_pass import batch_times_ns
 from spanbench.analysis.views.registry import RunViews
 from spanbench.conf.choices import Scenario
 from spanbench.conf.declaration import Role
 from spanbench.conf.settings import names_with
-from spanbench.conf.vary import BATCH, INPUT, LENGTH, OPTION, describe_values
+from spanbench.conf.vary import BATCH, BOUNDS, INPUT, LENGTH, OPTION, describe_values
 from spanbench.errors import InputError
-from spanbench.store.result import setting
+from spanbench.store.result import Performance, setting
 from spanbench.store.run_folder import Run, load
 from spanbench.store.sweep import CellRecord, SweepState, read_state
 
@@ -25,6 +26,12 @@ NOT_POSSIBLE = "not_possible"
 CLOSE_SHARE = 0.1
 """Figures this close cannot be told apart from a single run of each cell."""
 TOP_OPERATORS = 5
+_LOAD_KEYS = ("concurrency", "qps")
+_BOUNDED_FIGURES = {
+    "max_ttft_ms": "first_token_p99_ns",
+    "max_tpot_ms": "per_output_token_p99_ns",
+    "max_latency_ms": "p99_ns",
+}
 _WORKLOAD_KEYS = (
     LENGTH,
     *names_with(Role.CHANGES_WORKLOAD),
@@ -39,13 +46,25 @@ class Speed:
     p99_ns: float
     """In Offline these are batch times, because a sample's latency only shows its queue position.
     """
-    mean_batch_size: float
-    peak_memory_bytes: int
+    mean_batch_size: float | None
+    peak_memory_bytes: int | None
+    """These two are None for a served model, because only the client's are known."""
     tokens_per_second: float | None
     peak_qps: float | None = None
     offered_qps: float | None = None
     """The rate that a Server cell was given, if it did not search for its peak."""
     rate_is_default: bool = False
+    requests: int = 0
+    goodput_per_second: float | None = None
+    first_token_p50_ns: float | None = None
+    first_token_p99_ns: float | None = None
+    per_output_token_p50_ns: float | None = None
+    per_output_token_p99_ns: float | None = None
+
+    @property
+    def throughput(self) -> float:
+        """Tokens a second if the model generates, and otherwise samples a second."""
+        return self.tokens_per_second or self.samples_per_second
 
     @property
     def rate(self) -> float:
@@ -59,6 +78,31 @@ class Speed:
         # Each default rate is calibrated separately, so equal cells get slightly different ones.
         same_load = self.offered_qps == other.offered_qps or self.rate_is_default
         return same_load and math.isclose(self.rate, other.rate, rel_tol=CLOSE_SHARE)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    given: dict[str, float]
+    """The most nanoseconds that each bounded field of `Speed` may be."""
+
+    def with_varied(self, values_ms: Mapping[str, str | float | None]) -> "Bounds":
+        """Return these bounds, together with any that are among the settings in `values_ms`."""
+        return Bounds(
+            self.given
+            | {
+                figure: float(value_ms) * 1e6
+                for key, figure in _BOUNDED_FIGURES.items()
+                if (value_ms := values_ms.get(key))
+            }
+        )
+
+    def broken_by(self, speed: Speed) -> dict[str, float]:
+        """Return the bounds that are not met. A figure that was not measured meets no bound."""
+        return {
+            figure: bound_ns
+            for figure, bound_ns in self.given.items()
+            if (value_ns := getattr(speed, figure)) is None or value_ns > bound_ns
+        }
 
 
 @dataclass(frozen=True)
@@ -78,9 +122,13 @@ class SweepCell:
     run: Run | None = None
     speed: Speed | None = None
     operators: Sequence[OperatorShare] = ()
-    """`run`, `speed` and `operators` are set only if the cell is `ok`, so no other shows numbers.
-    """
+    """`speed` and `operators` are set only if the cell is `ok`, so that no other is ranked."""
     competing_cores: float | None = None
+    speed_over_bound: Speed | None = None
+    """In a sweep over the load, these are the figures of a cell that is too slow to be VALID."""
+    failed_requests: int | None = None
+    client_was_the_limit: bool | None = None
+    """These two are None unless the model is served."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +141,7 @@ class Workload:
 
     values: dict[str, str]
     measured: list[tuple[SweepCell, Speed]]
-    bound_ns: float | None
+    bounds: Bounds
 
     @property
     def name(self) -> str:
@@ -110,8 +158,8 @@ class Workload:
 
     @property
     def ranked(self) -> list[tuple[SweepCell, Speed]]:
-        """The cells that meet the bound, highest throughput first, and by p99 where that ties."""
-        within = [each for each in self.measured if each[1].p99_ns <= (self.bound_ns or np.inf)]
+        """The cells that meet the bounds, highest throughput first, and by p99 where that ties."""
+        within = [each for each in self.measured if not self.bounds.broken_by(each[1])]
         within.sort(key=lambda each: (-each[1].rate, each[1].p99_ns))
         tied = [each for each in within if each[1].ties_with(within[0][1])]
         tied.sort(key=lambda each: each[1].p99_ns)
@@ -148,37 +196,61 @@ class SweepResults:
         return bool(self.state.settings.get("find_peak"))
 
     @property
-    def has_choices(self) -> bool:
-        """Whether any two cells do the same work."""
+    def load_key(self) -> str | None:
+        return load_key(self.state)
+
+    @property
+    def bounds(self) -> Bounds:
+        state = self.state
+        bounds_ms = state.bound_ms, state.ttft_bound_ms, state.tpot_bound_ms
+        return Bounds({}).with_varied(dict(zip(BOUNDS, bounds_ms, strict=True)))
+
+    @property
+    def choices(self) -> list[str]:
+        """The keys in which two cells that do the same work differ."""
         axes = self.state.axes
-        return any(len(axes[key]) > 1 for key in axes if not self._changes_the_work(key))
+        return [key for key in axes if len(axes[key]) > 1 and not self._changes_the_work(key)]
+
+    @property
+    def has_settings_to_rank(self) -> bool:
+        """Whether there is more to choose than the load, which the load curves cover."""
+        return any(key != self.load_key for key in self.choices)
 
     def workloads(self) -> list[Workload]:
         keys = [key for key in self.state.axes if self._changes_the_work(key)]
-        bound_ns = self.state.bound_ms and self.state.bound_ms * 1e6
         found: dict[tuple[str, ...], Workload] = {}
         for cell in self.cells:
             values = {key: cell.values[key] for key in keys}
-            workload = found.setdefault(tuple(values.values()), Workload(values, [], bound_ns))
+            workload = found.setdefault(tuple(values.values()), Workload(values, [], self.bounds))
             if cell.speed:
                 workload.measured.append((cell, cell.speed))
         return list(found.values())
 
     def _changes_the_work(self, key: str) -> bool:
-        if key == "max_latency_ms":
-            # A looser bound allows a higher peak, and is not a better setting.
-            return self.finds_peak
+        if key == self.load_key:
+            return False
+        if key in BOUNDS:
+            # A looser bound allows a higher load, and is not a better setting.
+            return self.finds_peak or self.load_key is not None
         return key in _WORKLOAD_KEYS or key.startswith(INPUT)
+
+
+def load_key(state: SweepState) -> str | None:
+    """Return the key that varies the load, if one does. Offline's `qps` is only an estimate."""
+    if "scenario" in state.axes or state.settings.get("scenario") == Scenario.OFFLINE:
+        return None
+    return next((key for key in _LOAD_KEYS if key in state.axes), None)
 
 
 def open_sweep(folder: Path) -> SweepResults:
     state = read_state(folder)
-    return SweepResults(
-        folder, state, [open_cell(folder, values, record) for values, record in state.grid()]
-    )
+    cells = [open_cell(folder, state, values, record) for values, record in state.grid()]
+    return SweepResults(folder, state, cells)
 
 
-def open_cell(folder: Path, values: dict[str, str], record: CellRecord | None) -> SweepCell:
+def open_cell(
+    folder: Path, state: SweepState, values: dict[str, str], record: CellRecord | None
+) -> SweepCell:
     if record is None:
         return SweepCell(values, MISSING)
     cell = SweepCell(values, record.status, record.error, record)
@@ -189,13 +261,29 @@ def open_cell(folder: Path, values: dict[str, str], record: CellRecord | None) -
         if why := _why_not_possible(values, run):
             return replace(cell, status=NOT_POSSIBLE, error=why)
         cell = replace(cell, competing_cores=busiest_cores(run))
+        performance = run.performance
+        if performance and is_served(run):
+            cell = replace(
+                cell,
+                failed_requests=sum(performance.errors.values()),
+                client_was_the_limit=bool(performance.client and performance.client.was_the_limit),
+            )
+        if performance and load_key(state) and _is_only_too_slow(performance):
+            return replace(cell, status="invalid", run=run, speed_over_bound=_speed_of(run))
         if record.status == "invalid":
             return cell
-        if run.performance and not run.performance.valid:
+        if performance and not performance.valid:
             return replace(cell, status="invalid", error=run.error)
         return replace(cell, run=run, speed=_speed_of(run), operators=_operators(run))
     except InputError as problem:
         return SweepCell(values, MISSING, str(problem), record) if record.status == "ok" else cell
+
+
+def _is_only_too_slow(performance: Performance) -> bool:
+    """Whether a pass broke a bound, and nothing went wrong that makes its figures false."""
+    rules = set(performance.failed_rules)
+    is_sound = not rules & {"failed_requests", "loadgen_error"}
+    return is_sound and bool(rules & {"latency_bound", "token_bound"})
 
 
 def _why_not_possible(values: dict[str, str], run: Run) -> str | None:
@@ -218,16 +306,25 @@ def _speed_of(run: Run) -> Speed | None:
     else:
         p50_ns, p99_ns = performance.latency_ns["p50"], performance.latency_ns["p99"]
     has_rate = setting(run, "scenario") == Scenario.SERVER and not performance.peak_qps
+    tokens = performance.tokens
+    first_ns = (tokens and tokens.first_token_ns) or {}
+    later_ns = (tokens and tokens.per_output_token_ns) or {}
     return Speed(
         performance.samples_per_second,
         p50_ns,
         p99_ns,
-        performance.mean_batch_size,
-        performance.peak_memory_bytes,
-        performance.tokens.per_second if performance.tokens else None,
+        None if is_served(run) else performance.mean_batch_size,
+        None if is_served(run) else performance.peak_memory_bytes,
+        tokens.per_second if tokens else None,
         performance.peak_qps,
         setting(run, "qps") if has_rate else None,
         has_rate and not run.config["qps"].by_user,
+        requests=performance.queries,
+        goodput_per_second=performance.goodput_per_second,
+        first_token_p50_ns=first_ns.get("p50"),
+        first_token_p99_ns=first_ns.get("p99"),
+        per_output_token_p50_ns=later_ns.get("p50"),
+        per_output_token_p99_ns=later_ns.get("p99"),
     )
 
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spanbench.conf.choices import Scenario, TraceLevel
+from spanbench.conf.choices import TraceLevel
 from spanbench.conf.declaration import Role, only_given
 from spanbench.conf.paths import built_in_manifests, user_path
-from spanbench.conf.settings import RunSettings, check_settings, names_with, settings_of
+from spanbench.conf.settings import SETTINGS, RunSettings, check_settings, names_with, settings_of
 from spanbench.conf.text_files import read_toml
 from spanbench.conf.vary import (
     BATCH,
+    BOUNDS,
     OPTION,
     Varied,
     apply_values,
@@ -29,6 +30,8 @@ MAX_CELLS = 10_000
 WEIGHTS = "weights"
 """The `--option` whose value is a path."""
 _VARY = "vary"
+_MAY_BE_NAMES = ("model", "tokenizer")
+"""The value of these settings is either a path or a name."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,14 @@ class Grid:
     axes: dict[str, list[str]]
     """The values of each key, in their standard spellings."""
     cells: list[GridCell]
-    bound_ms: float | None
-    """The p99 latency under which the best cell is picked."""
+    bounds_ms: dict[str, float | None]
+    """The bounds within which the best cell is picked, by the name of their setting."""
     out: Path | None
 
 
 def read_request(model: str, vary: Sequence[str], flags: Mapping[str, Any]) -> SweepRequest:
     """Combine the flags with the sweep file, if `model` is one. The flags override the file."""
-    request = _read_file(user_path(model)) or SweepRequest({"model": model})
+    request = _read_file(model) or SweepRequest({"model": model})
     flags = only_given(flags)
     varied = _by_key([parse_vary(text) for text in vary])
     for key in varied:
@@ -85,7 +88,7 @@ def build_grid(request: SweepRequest) -> Grid:
     varied_fields = {setting_of(key) for key in axes} - {"model"}
     given = {name: value for name, value in request.given.items() if name not in varied_fields}
     shared = with_scenario_for(_check_shared(given), axes)
-    bound_ms, out = shared.max_latency_ms, shared.out
+    bounds_ms, out = {name: getattr(shared, name) for name in BOUNDS}, shared.out
     shared = _without(shared, "out")
     cells = [
         _cell(shared, dict(zip(axes, values, strict=True)))
@@ -95,9 +98,8 @@ def build_grid(request: SweepRequest) -> Grid:
     for key, values in axes.items():
         if len(spelled[key]) < len(values):
             raise InputError(f"--vary: {key}={','.join(values)} has the same value twice")
-    if all(cell.settings.scenario is not Scenario.SERVER for cell in cells):
-        shared = _without(shared, "max_latency_ms")
-    return Grid(shared, spelled, cells, bound_ms, out)
+    unheeded = [name for name in BOUNDS if not any(c.settings.is_given(name) for c in cells)]
+    return Grid(_without(shared, *unheeded), spelled, cells, bounds_ms, out)
 
 
 def _check_shared(given: dict[str, Any]) -> RunSettings:
@@ -108,14 +110,13 @@ def _check_shared(given: dict[str, Any]) -> RunSettings:
 def _cell(shared: RunSettings, values: dict[str, str]) -> GridCell:
     settings = apply_values(shared, values)
     spelled = {key: value_of(settings, key) for key in values}
-    if settings.scenario is not Scenario.SERVER:
-        # In the other scenarios, the bound is only used to pick the best cell.
-        settings = _without(settings, "max_latency_ms")
-    return GridCell(spelled, settings)
+    # In a scenario that has no bounds, they are only used to pick the best cell.
+    unheeded = [name for name in BOUNDS if settings.scenario not in SETTINGS[name].scenarios]
+    return GridCell(spelled, _without(settings, *unheeded))
 
 
-def _without(settings: RunSettings, name: str) -> RunSettings:
-    return check_settings(**settings.given() | {name: None})
+def _without(settings: RunSettings, *names: str) -> RunSettings:
+    return check_settings(**settings.given() | dict.fromkeys(names))
 
 
 def _is_fixed(key: str, flags: Mapping[str, Any]) -> bool:
@@ -131,9 +132,9 @@ def _by_key(axes: Sequence[Varied]) -> dict[str, tuple[str, ...]]:
     return by_key
 
 
-def _read_file(path: Path) -> SweepRequest | None:
-    """Read a sweep file. Return None if `path` is any other kind of MODEL, such as a manifest."""
-    if path.suffix.lower() != ".toml":
+def _read_file(model: str) -> SweepRequest | None:
+    """Read a sweep file. Return None if `model` is any other kind of MODEL, such as a manifest."""
+    if _is_remote(model) or (path := user_path(model)).suffix.lower() != ".toml":
         return None
     fields = {key.lower().replace("-", "_"): value for key, value in read_toml(path).items()}
     if not fields.keys() & {"model", _VARY}:
@@ -149,7 +150,7 @@ def _parse_file(fields: dict[str, Any], folder: Path) -> SweepRequest:
     if not isinstance(table, dict):
         raise InputError("vary should be a table: write [vary], then lines such as batch = [1, 4]")
     axes = _by_key(list(_axes_in(table)))
-    for key in axes.keys() & {"model", OPTION + WEIGHTS, *names_with(Role.INPUT_PATH)}:
+    for key in axes.keys() & {*_MAY_BE_NAMES, OPTION + WEIGHTS, *names_with(Role.INPUT_PATH)}:
         axes[key] = tuple(_beside(folder, key, value) for value in axes[key])
     given = _fixed_settings(fields, folder)
     if "model" in axes:
@@ -170,7 +171,7 @@ def _fixed_settings(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             raise InputError(f"to vary {name}, move it under [vary]")
         if name not in known:
             raise InputError(unknown_name("field", name, [_VARY, *known]))
-        if name in ("model", "out", *names_with(Role.INPUT_PATH)) and isinstance(value, str):
+        if name in (*_MAY_BE_NAMES, "out", *names_with(Role.INPUT_PATH)) and isinstance(value, str):
             given[name] = _beside(folder, name, value)
     if isinstance(options := given.get("options"), dict):
         options.update({key: _as_text(key, value) for key, value in options.items()})
@@ -201,11 +202,17 @@ def _as_text(key: str, value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value).strip()
 
 
+def _is_remote(model: str) -> bool:
+    return model.lower().startswith(("hf:", "http://", "https://"))
+
+
 def _beside(folder: Path, name: str, text: str) -> str:
     """Make a path relative to the sweep file's folder, so that the file works from anywhere."""
-    if name == "model" and (text.lower() in built_in_manifests() or text.startswith("hf:")):
+    if name == "model" and (text.lower() in built_in_manifests() or _is_remote(text)):
         return text
     path = folder / user_path(text)
+    if name == "tokenizer" and not path.exists():
+        return text
     # A bare name that is not a file is left alone, to be reported as a misspelt built-in model.
     is_name = name == "model" and not (path.suffix or "/" in text or path.exists())
     return text if is_name else str(path)

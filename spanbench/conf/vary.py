@@ -14,9 +14,14 @@ from spanbench.errors import InputError, unknown_name
 BATCH = "batch"
 """This key sets `max_batch_size`. In MultiStream it also sets `samples_per_query`, if not given."""
 LENGTH = "length"
-"""This key sets the first axis of the first input, and of each input whose first axis matches."""
+"""This key sets the first axis of the first input, and of each input whose first axis matches.
+
+If no input is described, it sets `input_tokens`.
+"""
+NO_INPUT_FOR_LENGTH = "say which input it is with --input, for example --input input_ids:128:int64"
 OPTION = "option."
 INPUT = "input."
+BOUNDS = ("max_latency_ms", "max_ttft_ms", "max_tpot_ms")
 
 _ALIASES = {
     "batch_size": BATCH,
@@ -24,7 +29,13 @@ _ALIASES = {
     "seq_length": LENGTH,
     "sequence_length": LENGTH,
 }
-_IMPLIED_FIRST = (Scenario.SERVER, Scenario.MULTI_STREAM, Scenario.OFFLINE, Scenario.SINGLE_STREAM)
+_IMPLIED_FIRST = (
+    Scenario.CONCURRENT,
+    Scenario.SERVER,
+    Scenario.MULTI_STREAM,
+    Scenario.OFFLINE,
+    Scenario.SINGLE_STREAM,
+)
 """If settings imply different scenarios, the earliest of these is chosen."""
 
 
@@ -122,7 +133,8 @@ def value_of(settings: RunSettings, key: str) -> str:
     if key.startswith(INPUT):
         return format_shape(_named(settings.inputs, key).shape)
     if key == LENGTH:
-        return format_shape(_first_axis(settings.inputs))
+        inputs = settings.inputs if settings.is_given("inputs") else ()
+        return format_shape(_first_axis(inputs)) if inputs else str(settings.input_tokens)
     value = getattr(settings, setting_of(key))
     if isinstance(value, bool):
         return str(value).lower()
@@ -140,6 +152,8 @@ def _changes(given: Mapping[str, Any], key: str, value: str) -> dict[str, Any]:
     if key.startswith(INPUT):
         chosen = _named(inputs, key)
         return {"inputs": [_reshaped(s, value) if s is chosen else s for s in inputs]}
+    if key == LENGTH and not inputs:
+        return {"input_tokens": value}
     if key == LENGTH:
         if not re.fullmatch(r"0*[1-9][0-9]*(-[0-9]+)?", value):
             raise InputError("a length is a positive number or a range, such as 128 or 8-32")
@@ -176,4 +190,4 @@ def _first_axis(inputs: Sequence[InputSpec]) -> tuple[Any, ...]:
     for spec in inputs:
         if spec.shape:
             return spec.shape[:1]
-    raise InputError("say which input it is with --input, for example --input input_ids:128:int64")
+    raise InputError(NO_INPUT_FOR_LENGTH)

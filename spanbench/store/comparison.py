@@ -30,6 +30,8 @@ class Agreement(BaseModel):
     """One side's answers hold NaN or infinity, so the two cannot agree."""
     notes: list[str] = Field(default_factory=list)
     """These say what the check could not cover, and what else it noticed."""
+    as_text: bool = False
+    """A server answered with text, so each prediction is a whole text and there are no numbers."""
 
 
 class Contender(BaseModel):
@@ -63,6 +65,17 @@ class Contender(BaseModel):
     samples: float | None = None
     other_data: str | None = None
     """If the contender's data is not the baseline's, this says how it differs."""
+    served: bool = False
+    """A served contender has no load time or peak memory, because only the client's are known."""
+    first_token_ns: dict[str, float] = Field(default_factory=dict)
+    per_output_token_ns: dict[str, float] = Field(default_factory=dict)
+    """These two have each percentile's median over the VALID rounds."""
+    goodput_per_second: float | None = None
+    errors: dict[str, int] = Field(default_factory=dict)
+    """This counts the failed requests of all the rounds, VALID or not, by cause."""
+    rounds_with_errors: int = 0
+    client_limited_rounds: int = 0
+    """In this many rounds, our client was the limit and not the server."""
 
 
 class FigureRatio(BaseModel):
@@ -82,6 +95,14 @@ class OtherLoad(BaseModel):
     candidate_slowdown: float
 
 
+class ServingCost(BaseModel):
+    """This is a served contender's time minus that of one in process, with a 95% interval."""
+
+    added_ns: float
+    low_ns: float | None
+    high_ns: float | None
+
+
 class Pair(BaseModel):
     baseline: str
     candidate: str
@@ -99,6 +120,10 @@ class Pair(BaseModel):
     different_work: list[str] = Field(default_factory=list)
     other_load: OtherLoad | None = None
     """This is None unless the machine was busy."""
+    token_figures: list[FigureRatio] = Field(default_factory=list)
+    """These token times do not decide the verdict. Each interval holds by itself."""
+    serving_cost: ServingCost | None = None
+    """This is None unless exactly one of the two is served, and they did the same work."""
 
     def as_figure(self, name: str) -> FigureRatio:
         """Return the only figure of a pair that was saved without `figures`."""

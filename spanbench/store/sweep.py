@@ -47,6 +47,9 @@ class SweepState(BaseModel):
     """These identify the local files behind each `model`, `user_conf` and `data_dir`."""
     axes: dict[str, Annotated[list[str], Field(min_length=1)]]
     bound_ms: float | None = None
+    ttft_bound_ms: float | None = None
+    tpot_bound_ms: float | None = None
+    """These bound the p99 of the latency, the time to the first token and the time per token."""
     cells: list[CellRecord] = Field(default_factory=list)
     """This includes the cells of earlier grids in this folder, which a later grid can reuse."""
 

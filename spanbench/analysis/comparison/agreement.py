@@ -9,6 +9,8 @@ import numpy as np
 
 from spanbench.accuracy.log import read_responses
 from spanbench.accuracy.values import Rounding, has_infinite_mask, non_finite
+from spanbench.analysis.comparison.text_answers import text_agreement
+from spanbench.analysis.served import answers_in_text
 from spanbench.analysis.statistics.scored_pass import batch_columns
 from spanbench.datasets.base import Array
 from spanbench.datasets.classification import NO_CLASS, RESPONSE_DTYPE
@@ -43,6 +45,8 @@ class Answers:
 
 def agreement(baseline: Run, candidate: Run) -> Agreement | None:
     """Compare two runs' answers. Return None if their samples differ or either kept no outputs."""
+    if answers_in_text(baseline) or answers_in_text(candidate):
+        return text_agreement(baseline, candidate)
     samples = {run.environment.data_fingerprint for run in (baseline, candidate)}
     theirs, ours = _answers_of(baseline), _answers_of(candidate)
     shared = theirs.outputs.alone.keys() & ours.outputs.alone.keys()

@@ -7,14 +7,16 @@ from statistics import geometric_mean, median
 
 from spanbench.analysis.comparison.agreement import agreement
 from spanbench.analysis.comparison.block_differences import block_differences, time_by_layer
-from spanbench.analysis.comparison.figures import Figure, judged_figures
+from spanbench.analysis.comparison.figures import Figure, judged_figures, other_token_figures
 from spanbench.analysis.comparison.pairs import TimedRun, judge_pair
 from spanbench.analysis.comparison.setting_differences import (
     differences,
     shared_environment,
     shared_settings,
 )
+from spanbench.analysis.comparison.text_answers import why_texts_are_not_compared
 from spanbench.analysis.comparison.work import different_samples
+from spanbench.analysis.served import answers_in_text, is_served
 from spanbench.analysis.statistics.repeats import (
     busiest_cores,
     invalid_rounds,
@@ -36,6 +38,7 @@ _UNFAIR_IF_UNEQUAL = {
     "gpu": "they ran on different GPUs, {}",
 }
 _ROUGH_OVERHEAD = 1.5
+_UNLIKE_LENGTHS = 1.2
 
 
 def compare_runs(
@@ -67,6 +70,7 @@ def compare_runs(
     interleaved = len(sessions) == 1 and None not in sessions
     pairs = list(itertools.combinations(timed, 2))
     figures = judged_figures([side.rounds[0] for side in timed]) if timed else []
+    shown = [*figures[1:], *other_token_figures([baseline.run])]
     # A run that failed early has no resolved settings, so it is left out of the differences.
     started = [side for side in sides if side.run.status != "failed" or side.rounds] or sides
     unequal = _for_every_contender(differences([side.run for side in started]), started, sides)
@@ -79,11 +83,15 @@ def compare_runs(
         interleaved=interleaved,
         shared=shared_settings([side.run for side in started]),
         environment=shared_environment([side.run for side in started]),
-        contenders=[_contender(side, baseline, figures[1:], folder) for side in sides],
+        contenders=[_contender(side, baseline, shown, folder) for side in sides],
         pairs=[judge_pair(*pair, figures, interleaved, len(pairs)) for pair in pairs],
         differences=unequal,
         blocks=blocks,
-        warnings=[*_warnings(sides, unequal, varied, interleaved), *block_warnings],
+        warnings=[
+            *_warnings(sides, unequal, varied, interleaved),
+            *(text for side in timed for text in _text_warnings(baseline, side, varied)),
+            *block_warnings,
+        ],
         folder=folder,
     )
 
@@ -103,6 +111,12 @@ def _contender(
         measured = [value for each in valid if (value := figure(each)) is not None]
         return median(measured) if measured else None
 
+    def token_times(field: str) -> dict[str, float]:
+        found = list(filter(None, (getattr(each.tokens, field, None) for each in valid)))
+        names = [name for name in ("p50", "p90", "p99") if found and all(name in f for f in found)]
+        return {name: median(each[name] for each in found) for name in names}
+
+    passes, served = [each.performance for each in side.rounds if each.performance], is_served(run)
     peaks_qps = [each.peak_qps for each in valid if each.peak_qps]
     inside = folder is not None and run.folder.is_relative_to(folder)
     return Contender(
@@ -116,8 +130,8 @@ def _contender(
         p99_ns=typical(lambda each: each.latency_ns["p99"]) if has_latencies(run) else None,
         samples_per_second=typical(lambda each: each.samples_per_second),
         tokens_per_second=typical(lambda each: each.tokens.per_second if each.tokens else None),
-        load_s=typical(lambda each: each.load_s),
-        peak_memory_bytes=typical(lambda each: each.peak_memory_bytes),
+        load_s=None if served else typical(lambda each: each.load_s),
+        peak_memory_bytes=None if served else typical(lambda each: each.peak_memory_bytes),
         peak_qps=geometric_mean(peaks_qps) if peaks_qps else None,
         accuracy=run.accuracy,
         agreement=None if side is baseline else agreement(baseline.run, run),
@@ -126,10 +140,17 @@ def _contender(
             for each in metrics
             if (times_ns := list(filter(None, each.rounds_ns(side.rounds))))
         },
-        rounds_memory_bytes=[each.peak_memory_bytes for each in valid],
+        rounds_memory_bytes=[] if served else [each.peak_memory_bytes for each in valid],
         queries=typical(lambda each: each.queries),
         samples=typical(lambda each: each.samples),
         other_data=different_samples(baseline.run, run),
+        served=served,
+        first_token_ns=token_times("first_token_ns"),
+        per_output_token_ns=token_times("per_output_token_ns"),
+        goodput_per_second=typical(lambda each: each.goodput_per_second),
+        errors=dict(side.errors),
+        rounds_with_errors=sum(bool(each.errors) for each in passes),
+        client_limited_rounds=sum(each.client.was_the_limit for each in passes if each.client),
     )
 
 
@@ -144,7 +165,7 @@ def _for_every_contender(
 
 
 def _blocks(baseline: TimedRun, sides: Sequence[TimedRun]) -> tuple[list[BlockTimes], list[str]]:
-    traced = [side for side in sides if side.run.trace]
+    traced = [side for side in sides if side.run.trace and not is_served(side.run)]
     if len(traced) < 2:
         return [], []
     times, warnings = {}, []
@@ -167,6 +188,32 @@ def _blocks(baseline: TimedRun, sides: Sequence[TimedRun]) -> tuple[list[BlockTi
             warnings.append(f"{side.name}'s block times are only the host's time to launch work")
     one_model = len({setting(side.run, "model_name") for side in traced}) == 1
     return block_differences(times, one_model) if len(times) > 1 else [], warnings
+
+
+def _text_warnings(baseline: TimedRun, side: TimedRun, varied: Collection[str]) -> Iterator[str]:
+    """Say what keeps a server's generation from being like the other contender's."""
+    runs = baseline.run, side.run
+    if side is baseline or not any(map(answers_in_text, runs)):
+        return
+    names = f"{baseline.name} and {side.name}"
+    if why := why_texts_are_not_compared(*runs):
+        yield f"the answers of {names} are not compared: {why}"
+    theirs, ours = (run.performance and run.performance.tokens for run in runs)
+    if not (theirs and ours):
+        return
+    for name, tokens in ((baseline.name, theirs), (side.name, ours)):
+        if tokens.counted_by == "chunks":
+            yield f"{name} counts chunks, which can hold several tokens each; give --tokenizer"
+    for what, lengths in (
+        ("input", (theirs.mean_input, ours.mean_input)),
+        ("output", (theirs.mean_output, ours.mean_output)),
+    ):
+        known = list(filter(None, lengths))
+        if known and max(known) > _UNLIKE_LENGTHS * min(known) and f"{what}_tokens" not in varied:
+            yield (
+                f"not like for like: {names} had {known[0]:,.0f} and {known[1]:,.0f} {what} tokens "
+                "in a request, on average"
+            )
 
 
 def _warnings(

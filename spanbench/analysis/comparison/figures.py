@@ -10,6 +10,8 @@ from spanbench.conf.user_conf import field_for
 from spanbench.store.result import Performance, setting
 from spanbench.store.run_folder import Run
 
+TIME_PER_TOKEN = "time per token"
+"""This is the inverse of the tokens a second."""
 _USUAL_PERCENTILES = {Scenario.SINGLE_STREAM: 0.9, Scenario.MULTI_STREAM: 0.99}
 
 
@@ -35,18 +37,24 @@ def judged_figures(runs: Sequence[Run]) -> list[Figure]:
         # This is the plain percentile. MLPerf's early-stopping estimate adds a margin that shrinks
         # with the number of queries, so it would favour the contender that answered more of them.
         figures.append(_of_valid_rounds(f"{tail} latency", lambda each: each.latency_ns.get(tail)))
-    if counts_tokens and scenario is Scenario.SERVER:
-        figures += [
-            _token_tail(f"{tail} time to first token", "first_token_ns", tail),
-            _token_tail(f"{tail} time per output token", "per_output_token_ns", tail),
-        ]
-    elif counts_tokens:
+    if counts_tokens and scenario in (Scenario.SERVER, Scenario.CONCURRENT):
+        figures += _token_times(tail)
+    if counts_tokens and scenario is not Scenario.SERVER:
         # Without this, a model could win by ending its answers early.
-        figures.append(_of_valid_rounds("time per token", _time_per_token_ns))
+        figures.append(_of_valid_rounds(TIME_PER_TOKEN, _time_per_token_ns))
+    elif scenario is Scenario.CONCURRENT:
+        figures.append(_of_valid_rounds("time per request", lambda p: 1e9 / p.samples_per_second))
     return figures
 
 
+def other_token_figures(runs: Sequence[Run]) -> list[Figure]:
+    """Return the token times that are shown with their ratios, but decide no verdict."""
+    return [] if setting(runs[0], "find_peak") else _token_times("p50")
+
+
 def _tail_percentile(run: Run, scenario: Scenario) -> str:
+    if scenario is Scenario.CONCURRENT:
+        return "p99"
     chosen = setting(run, f"loadgen.{field_for('target_latency_percentile', scenario)}")
     name = f"p{100 * (chosen or 0):.6g}"
     if name != "p50" and run.performance and name in run.performance.latency_ns:
@@ -62,8 +70,17 @@ def _of_valid_rounds(name: str, read: Callable[[Performance], float | None]) -> 
     return Figure(name, rounds_ns)
 
 
-def _token_tail(name: str, field: str, tail: str) -> Figure:
-    return _of_valid_rounds(name, lambda each: (getattr(each.tokens, field, None) or {}).get(tail))
+def _token_times(percentile: str) -> list[Figure]:
+    def figure(name: str, field: str) -> Figure:
+        return _of_valid_rounds(
+            f"{percentile} {name}",
+            lambda each: (getattr(each.tokens, field, None) or {}).get(percentile),
+        )
+
+    return [
+        figure("time to first token", "first_token_ns"),
+        figure("time per output token", "per_output_token_ns"),
+    ]
 
 
 def _time_per_token_ns(performance: Performance) -> float | None:

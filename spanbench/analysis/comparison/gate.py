@@ -118,6 +118,8 @@ def _speed(new: _NewCheck, comparison: Comparison, candidate: Contender, limit: 
     why = _why_passes_differ(comparison, pair)
     if why or pair is None or pair.why:
         return new(outcome="undecided", why=why or (pair and pair.why))
+    if candidate.errors:
+        return new(outcome="undecided", why="some of its requests failed")
     figures = pair.figures or [pair.as_figure(comparison.metric)]
     over = [each for each in figures if each.ratio > 1 + limit]
     if slower := [each for each in over if each.verdict == "slower"]:
@@ -154,6 +156,8 @@ def _accuracy(new: _NewCheck, comparison: Comparison, candidate: Contender, limi
 
 def _memory(new: _NewCheck, comparison: Comparison, candidate: Contender, limit: float) -> Check:
     why = _why_passes_differ(comparison, _pair_with(comparison, candidate))
+    if candidate.served or baseline_of(comparison).served:
+        why = "a server's memory cannot be measured from its client"
     if why or not (found := memory_growth(baseline_of(comparison), candidate)):
         return new(outcome="undecided", why=why or "a run has no figure for its peak memory")
     growth, least = found

@@ -1,14 +1,23 @@
 """Judge two contenders' speed, on each figure and as a whole."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from spanbench.analysis.comparison.figures import Figure
+from spanbench.analysis.comparison.figures import Figure, other_token_figures
 from spanbench.analysis.comparison.work import SERVER_RATE, different_work
-from spanbench.analysis.statistics.ratios import MIN_ROUNDS, Estimate, paired_ratio, unpaired_ratio
+from spanbench.analysis.served import is_served
+from spanbench.analysis.statistics.ratios import (
+    MIN_ROUNDS,
+    Estimate,
+    paired_difference,
+    paired_ratio,
+    unpaired_difference,
+    unpaired_ratio,
+)
 from spanbench.analysis.statistics.repeats import busiest_cores, round_time_ns
-from spanbench.store.comparison import FigureRatio, OtherLoad, Pair, Verdict
+from spanbench.store.comparison import FigureRatio, OtherLoad, Pair, ServingCost, Verdict
 from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 
@@ -34,6 +43,11 @@ class TimedRun:
         return [time_ns for time_ns in self.times_ns if time_ns]
 
     @property
+    def errors(self) -> Counter[str]:
+        """The failed requests of all the rounds, by cause."""
+        return sum((Counter(r.performance.errors) for r in self.rounds if r.performance), Counter())
+
+    @property
     def dropped_out(self) -> bool:
         return self.run.status == "failed" and len(self.rounds) < (setting(self.run, "repeat") or 1)
 
@@ -46,20 +60,22 @@ def judge_pair(
     pair_count: int,
 ) -> Pair:
     load = _other_load(baseline, candidate, interleaved)
-    ratios = []
-    for figure in figures:
-        times_ns = figure.rounds_ns(baseline.rounds), figure.rounds_ns(candidate.rounds)
-        if estimate := _estimate(*times_ns, interleaved, pair_count * len(figures)):
-            estimate = estimate.widened(figure.resolution)
-            ratios.append(
-                FigureRatio(
+
+    def ratios_of(chosen: Sequence[Figure], count: int) -> Iterator[FigureRatio]:
+        for figure in chosen:
+            times_ns = figure.rounds_ns(baseline.rounds), figure.rounds_ns(candidate.rounds)
+            if estimate := _estimate(*times_ns, interleaved, count):
+                estimate = estimate.widened(figure.resolution)
+                yield FigureRatio(
                     name=figure.name,
                     ratio=estimate.ratio,
                     low=estimate.low,
                     high=estimate.high,
                     verdict=_allowing_for(load, estimate).verdict,
                 )
-            )
+
+    ratios = list(ratios_of(figures, pair_count * len(figures)))
+    token_ratios = list(ratios_of(other_token_figures([baseline.run]), 1))
     typical, verdict = ratios[0], overall_verdict(ratios)
     work = different_work(baseline.run, candidate.run)
     winner = {"faster": candidate, "slower": baseline}.get(verdict)
@@ -77,10 +93,13 @@ def judge_pair(
             f"too few repeats to judge: each run needs {MIN_ROUNDS} that are VALID; "
             "make them with run --repeat 5"
         )
+    elif winner and winner.errors:
+        why = f"{winner.name} leads, but some of its requests failed"
     elif winner and None in winner.times_ns:
         why = f"{winner.name} leads, but its INVALID rounds may have been its slow ones"
     if why:
-        ratios = [each.model_copy(update={"verdict": "inconclusive"}) for each in ratios]
+        for each in (*ratios, *token_ratios):
+            each.verdict = "inconclusive"
     return Pair(
         baseline=baseline.name,
         candidate=candidate.name,
@@ -92,7 +111,30 @@ def judge_pair(
         figures=ratios,
         different_work=work,
         other_load=load,
+        token_figures=token_ratios,
+        serving_cost=None if work else _serving_cost(baseline, candidate, interleaved),
     )
+
+
+def _serving_cost(baseline: TimedRun, candidate: TimedRun, paired: bool) -> ServingCost | None:
+    local, served = sorted((baseline, candidate), key=lambda side: is_served(side.run))
+    if is_served(local.run) or not is_served(served.run) or setting(local.run, "find_peak"):
+        return None
+    if paired and (together := _in_both(local.times_ns, served.times_ns))[0]:
+        added_ns, margin_ns = paired_difference(*together)
+    else:
+        added_ns, margin_ns = unpaired_difference(local.valid_ns, served.valid_ns)
+    if margin_ns is None:
+        return ServingCost(added_ns=added_ns, low_ns=None, high_ns=None)
+    return ServingCost(added_ns=added_ns, low_ns=added_ns - margin_ns, high_ns=added_ns + margin_ns)
+
+
+def _in_both(
+    first_ns: list[float | None], second_ns: list[float | None]
+) -> tuple[list[float], list[float]]:
+    """Return both sides' times in the rounds that were VALID for both."""
+    together = [(a, b) for a, b in zip(first_ns, second_ns, strict=False) if a and b]
+    return [a for a, _ in together], [b for _, b in together]
 
 
 def overall_verdict(figures: Sequence[FigureRatio]) -> Verdict:
@@ -110,9 +152,8 @@ def overall_verdict(figures: Sequence[FigureRatio]) -> Verdict:
 def _estimate(
     baseline_ns: list[float | None], candidate_ns: list[float | None], paired: bool, count: int
 ) -> Estimate | None:
-    together = [(a, b) for a, b in zip(baseline_ns, candidate_ns, strict=False) if a and b]
-    if paired and together:
-        return paired_ratio([a for a, _ in together], [b for _, b in together], count)
+    if paired and (together := _in_both(baseline_ns, candidate_ns))[0]:
+        return paired_ratio(*together, count)
     theirs, ours = list(filter(None, baseline_ns)), list(filter(None, candidate_ns))
     return unpaired_ratio(theirs, ours, count) if theirs and ours else None
 

@@ -1,8 +1,10 @@
 """Find what runs have in common, and what differs in their settings and environments."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from spanbench.analysis.served import answers_in_text, is_served
 from spanbench.conf.choices import Scenario
 from spanbench.conf.declaration import Role
 from spanbench.conf.settings import LOADGEN_FIELDS_WITH_FLAGS, names_with
@@ -16,6 +18,8 @@ _NOT_COMPARED = {
     # A run's config also has these entries, which are not settings.
     *("comparison", "confirming", "source", "conf_name", "benchmark", "working_directory"),
 }
+_UNKNOWN_OF_A_SERVER = ("device", "dtype", "threads", "gpu", "gpu_driver")
+_CHOSEN_BY_A_SERVER = ("max_batch_size", "workers", "max_batch_delay_ms")
 
 
 def shared_settings(runs: Sequence[Run]) -> dict[str, Any]:
@@ -44,6 +48,10 @@ def differences(runs: Sequence[Run]) -> list[Difference]:
     A missing value, such as the version of a library that a run never loaded, is no difference.
     """
     facts = [_settings(run) | _environment(run) for run in runs]
+    if len(set(map(answers_in_text, runs))) > 1:
+        # The same prompts have other bytes as text than as tokens.
+        for each in itertools.compress(facts, map(answers_in_text, runs)):
+            each.pop("data_fingerprint", None)
     found = []
     for name in dict.fromkeys(name for each in facts for name in each):
         known = [each[name] for each in facts if name in each]
@@ -64,9 +72,21 @@ def _settings(run: Run) -> dict[str, Any]:
         and name.removeprefix("loadgen.") not in LOADGEN_FIELDS_WITH_FLAGS
         and (setting.source != "calibration" or name in server_load)
         and setting.value is not None
+        and _is_known(run, name)
     }
+
+
+def _is_known(run: Run, name: str) -> bool:
+    """Return False for what a served run's config says only of the client."""
+    if name in _CHOSEN_BY_A_SERVER and is_served(run):
+        # Otherwise the samples of a request are the client's choice.
+        return setting(run, "scenario") in (Scenario.OFFLINE, Scenario.MULTI_STREAM) and (
+            not answers_in_text(run)
+        )
+    return not (name in _UNKNOWN_OF_A_SERVER and is_served(run))
 
 
 def _environment(run: Run) -> dict[str, Any]:
     facts = run.environment.model_dump(exclude={"versions", "threads"}, exclude_none=True)
+    facts = {name: value for name, value in facts.items() if _is_known(run, name)}
     return facts | {f"{name} version": each for name, each in run.environment.versions.items()}

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from spanbench.analysis.served import answers_in_text
 from spanbench.conf.choices import Mode, Scenario
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.store.result import Result, setting
@@ -20,8 +21,15 @@ WORK_SETTINGS = {
     "loadgen.performance_issue_same": "performance_issue_same",
     "loadgen.performance_issue_unique": "performance_issue_unique",
     "constants": "a constant input",
+    "concurrency": "the number of requests in flight",
+    "input_tokens": "the length of a prompt",
 }
 """The settings that must simply be equal, and what a message calls them."""
+_BOUNDS = {
+    "max_latency_ms": "the latency bound in ms",
+    "max_ttft_ms": "the bound on the first token in ms",
+    "max_tpot_ms": "the bound on each later token in ms",
+}
 _GENERATION_SETTINGS = ("max_input_tokens", "min_new_tokens", "max_new_tokens", "num_beams")
 _INPUT = re.compile(r".+?:(?P<shape>[^:]*):(?P<dtype>[A-Za-z]\w*)(:\d+)?(:=(?P<value>.*))?")
 
@@ -35,12 +43,13 @@ def different_work(first: Result, second: Result) -> list[str]:
         ),
         *_generation(first, second),
     ]
+    found.append(_unequal("the shared prefix", *map(_shared_prefix_tokens, (first, second))))
     if setting(first, "find_peak"):
-        bounds_ms = (setting(run, "max_latency_ms") for run in (first, second))
-        found.append(_unequal("the latency bound in ms", *bounds_ms))
+        for name, label in _BOUNDS.items():
+            found.append(_unequal(label, setting(first, name), setting(second, name)))
     elif setting(first, "scenario") == Scenario.SERVER:
         found.append(_unequal(SERVER_RATE, setting(first, "qps"), setting(second, "qps")))
-    if _shapes(first) != _shapes(second):
+    if _shapes(first) != _shapes(second) and answers_in_text(first) == answers_in_text(second):
         inputs = [", ".join(setting(run, "inputs") or ()) or None for run in (first, second)]
         found.append(_unequal("the input", *inputs))
     # Other data or shapes explain other samples, so those are not mentioned as well.
@@ -52,6 +61,24 @@ def different_work(first: Result, second: Result) -> list[str]:
             or different_samples(first, second)
         )
     return list(filter(None, found))
+
+
+def _shared_prefix_tokens(run: Result) -> int:
+    return setting(run, "shared_prefix_tokens") or 0
+
+
+def different_prompts(first: Result, second: Result) -> str | None:
+    """Say how two runs' prompts differ, if one may hold them as text and the other as tokens."""
+    runs = first, second
+    tables = [setting(run, "generation") or {} for run in runs]
+    found = (
+        different_samples(first, second),
+        _unequal("the length of a prompt", *(setting(run, "input_tokens") for run in runs)),
+        _unequal("the shared prefix", *map(_shared_prefix_tokens, runs)),
+        _unequal("the prompt", *(table.get("prompt") for table in tables)),
+        *_generation(first, second),
+    )
+    return next(filter(None, found), None)
 
 
 def _different_draws(first: Result, second: Result) -> str | None:
@@ -101,7 +128,10 @@ def _shapes(run: Result) -> list[tuple[list[str], str]]:
 def _generation(first: Result, second: Result) -> Iterator[str | None]:
     tables = [setting(run, "generation") or {} for run in (first, second)]
     for name in _GENERATION_SETTINGS:
-        yield _unequal(name, *(table.get(name) for table in tables))
+        values = [table.get(name) for table in tables]
+        # A minimum of 0 is the model's own, which a server does not tell.
+        if name != "min_new_tokens" or all(values):
+            yield _unequal(name, *values)
 
 
 def _unequal(label: str, first: Any, second: Any) -> str | None:

@@ -1,8 +1,8 @@
-"""Estimate the ratio of two contenders' times, with a confidence interval.
+"""Estimate the ratio or the difference of two contenders' times, with a confidence interval.
 
 All queries of one process share its memory layout, scheduling and clock speed. So a round counts as
-one observation, however many queries it had. The intervals are Student's t intervals on the
-logarithms of the times.
+one observation, however many queries it had. The intervals are Student's t intervals, which
+for a ratio are on the logarithms of the times.
 """
 
 import math
@@ -57,26 +57,47 @@ def paired_ratio(baseline: Sequence[float], candidate: Sequence[float], pairs: i
 
     `pairs` is the number of ratios whose intervals must hold together.
     """
-    logs = [math.log(ours / theirs) for theirs, ours in zip(baseline, candidate, strict=True)]
-    if len(logs) < MIN_ROUNDS:
-        return Estimate(math.exp(fmean(logs)))
-    return _estimate(fmean(logs), variance(logs) / len(logs), len(logs) - 1, pairs)
+    return _ratio(*paired_difference(_logs(baseline), _logs(candidate), pairs))
 
 
 def unpaired_ratio(
     baseline: Sequence[float], candidate: Sequence[float], pairs: int = 1
 ) -> Estimate:
     """Estimate the ratio from separate repeats, with Welch's interval for unequal variances."""
-    sides = [[math.log(time) for time in side] for side in (baseline, candidate)]
-    mean = fmean(sides[1]) - fmean(sides[0])
+    return _ratio(*unpaired_difference(_logs(baseline), _logs(candidate), pairs))
+
+
+def paired_difference(
+    baseline: Sequence[float], candidate: Sequence[float], pairs: int = 1
+) -> tuple[float, float | None]:
+    """Return the mean of `candidate` minus `baseline`, and its margin if the rounds are enough."""
+    gaps = [ours - theirs for theirs, ours in zip(baseline, candidate, strict=True)]
+    if len(gaps) < MIN_ROUNDS:
+        return fmean(gaps), None
+    return fmean(gaps), _margin(variance(gaps) / len(gaps), len(gaps) - 1, pairs)
+
+
+def unpaired_difference(
+    baseline: Sequence[float], candidate: Sequence[float], pairs: int = 1
+) -> tuple[float, float | None]:
+    mean, sides = fmean(candidate) - fmean(baseline), (baseline, candidate)
     if min(map(len, sides)) < MIN_ROUNDS:
-        return Estimate(math.exp(mean))
+        return mean, None
     parts = [variance(side) / len(side) for side in sides]
     spread = sum(part**2 / (len(side) - 1) for part, side in zip(parts, sides, strict=True))
-    return _estimate(mean, sum(parts), sum(parts) ** 2 / spread if spread else 1, pairs)
+    return mean, _margin(sum(parts), sum(parts) ** 2 / spread if spread else 1, pairs)
 
 
-def _estimate(mean: float, mean_variance: float, freedom: float, pairs: int) -> Estimate:
+def _logs(times: Sequence[float]) -> list[float]:
+    return [math.log(time) for time in times]
+
+
+def _margin(mean_variance: float, freedom: float, pairs: int) -> float:
     # Bonferroni's correction: the ratios share the risk, so that all their intervals hold together.
-    margin = float(stdtrit(freedom, 1 - _RISK / pairs / 2)) * math.sqrt(mean_variance)
-    return Estimate(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+    return float(stdtrit(freedom, 1 - _RISK / pairs / 2)) * math.sqrt(mean_variance)
+
+
+def _ratio(mean_log: float, margin: float | None) -> Estimate:
+    if margin is None:
+        return Estimate(math.exp(mean_log))
+    return Estimate(math.exp(mean_log), math.exp(mean_log - margin), math.exp(mean_log + margin))

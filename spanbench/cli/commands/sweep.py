@@ -39,8 +39,8 @@ _Bound = Annotated[
     float | None,
     opt.setting_option(
         "max_latency_ms",
-        "Pick the best cell among those whose p99 latency is under this. In Server it is also "
-        "LoadGen's bound.",
+        "Pick the best cell among those whose p99 latency is under this. In Server and Concurrent "
+        "it is also each run's bound.",
         _SWEEP,
     ),
 ]
@@ -66,7 +66,7 @@ _TraceLevel = Annotated[
     opt.setting_option(
         "trace_level",
         "How much to trace, as for `run`. Default: library, which gives the top operators. "
-        "Choose none to save a pass in each cell.",
+        "Choose none to save a pass in each cell; that is the default for a URL.",
     ),
 ]
 
@@ -106,19 +106,36 @@ def sweep(
             raise typer.Exit(report_error(stop)) from None
         print("interrupted; run the same command again to resume", file=sys.stderr)
         raise typer.Exit(ExitStatus.INTERRUPTED) from None
-    cells = _show(job.folder, output).cells
+    results = _show(job.folder, output)
+    cells = results.cells
     if all(c.status == NOT_POSSIBLE or (c.record and c.record.bad_input) for c in cells):
         raise InputError(f"no cell could run: {cells[0].error}")
-    if (statuses := {cell.status for cell in cells} - {NOT_POSSIBLE}) != {"ok"}:
+    if faults := {c.status for c in cells if not c.speed_over_bound} - {"ok", NOT_POSSIBLE}:
         print("add --retry to rerun the cells that are not ok", file=sys.stderr)
-        raise typer.Exit(ExitStatus.FAILED if statuses - {"ok", "invalid"} else ExitStatus.INVALID)
+        raise typer.Exit(ExitStatus.FAILED if faults - {"invalid"} else ExitStatus.INVALID)
+    if not _has_its_answer(results):
+        raise typer.Exit(ExitStatus.INVALID)
+
+
+def _has_its_answer(results: "SweepResults") -> bool:
+    """A sweep over the load looks for cells over a bound, and needs only one within them all."""
+    from spanbench.analysis.load_curves import load_curves
+    from spanbench.analysis.served import is_served
+
+    state = results.state
+    has_token_bound = state.ttft_bound_ms or state.tpot_bound_ms
+    if results.load_key == "qps" and not (has_token_bound or any(map(is_served, results.runs))):
+        # Scripts rely on status 3 for any INVALID rate of a model in process.
+        return not any(cell.speed_over_bound for cell in results.cells)
+    measured = [curve for curve in load_curves(results) if curve.measured]
+    return not measured or any(curve.highest_within for curve in measured)
 
 
 def _show(folder: Path, output: "TableOutput") -> "SweepResults":
     from spanbench.analysis.sweep import open_sweep
     from spanbench.report.tables.sweep import cells_table, readable_cells_table
     from spanbench.report.terminal.console import make_console, printable
-    from spanbench.report.terminal.sweep import print_sweep
+    from spanbench.report.terminal.sweep import print_capacity, print_sweep
     from spanbench.store.sweep import CSV, REPORT
     from spanbench.workflows.report import write_sweep_files
 
@@ -135,4 +152,5 @@ def _show(folder: Path, output: "TableOutput") -> "SweepResults":
     else:
         print_sweep(make_console(), results, output.arranged(readable_cells_table(results)))
         print(printable(saved))
+        print_capacity(make_console(), results)
     return results

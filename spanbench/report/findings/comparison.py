@@ -9,10 +9,11 @@ from spanbench.analysis.comparison.gate import (
     memory_growth,
     why_scores_differ,
 )
+from spanbench.analysis.table import Unit
 from spanbench.report.findings.summary import describe_scores
-from spanbench.report.units import counted, duration_ns, significant, size_bytes
+from spanbench.report.units import counted, duration_ns, format_cell, significant, size_bytes
 from spanbench.report.wording import Notice
-from spanbench.store.comparison import Check, Comparison, Contender, FigureRatio, Pair
+from spanbench.store.comparison import Check, Comparison, Contender, FigureRatio, Pair, ServingCost
 
 _NOTABLE_ACCURACY_SHARE = 0.01
 _NOTABLE_MEMORY_SHARE = 0.2
@@ -27,6 +28,8 @@ def title(comparison: Comparison) -> str:
     if isinstance(threads := shared.get("threads"), int):
         system.append(counted(threads, "thread"))
     load = [str(shared[name]) for name in ("scenario", "dataset") if name in shared]
+    if isinstance(users := shared.get("concurrency"), int):
+        load[0] += f" with {counted(users, 'user')}"
     if shared.get("scenario") == "Server":
         if shared.get("find_peak"):
             load[0] += " at each one's peak rate"
@@ -51,20 +54,26 @@ def method(comparison: Comparison) -> str:
     if (figures := len(comparison.pairs[0].figures)) > 1:
         several.append("both figures" if figures == 2 else f"all {figures} figures")
     together = f", and hold for {' and '.join(several)} at once" if several else ""
-    return f"Intervals are over {source}, each in a new process{together}."
+    apart = any(pair.token_figures or pair.serving_cost for pair in comparison.pairs)
+    others = " Those that do not decide the verdict each hold alone." * bool(apart and several)
+    return f"Intervals are over {source}, each in a new process{together}.{others}"
 
 
 def statements(comparison: Comparison) -> list[Notice]:
-    """Return the conclusions, most important first. Different answers come before speed."""
+    """Return the conclusions, most important first. Failures and answers come before speed."""
     answers = _answer_notices(comparison)
     checks = [notice for each in comparison.checks if (notice := _check_notice(comparison, each))]
     changes, speed, busy = list(_changes(comparison)), _speed(comparison), _busy(comparison)
-    if busy:
+    failures, limited = list(_failures(comparison)), list(_client_limits(comparison))
+    if busy or limited:
         speed[0] = replace(speed[0], tone="warn")
     return [
+        *failures,
         *(each for each in answers if each.tone),
         *sorted(checks, key=lambda each: ("bad", "warn", "good").index(each.tone)),
         *speed,
+        *_serving_costs(comparison),
+        *limited,
         *busy,
         *changes,
         *(each for each in answers if not each.tone),
@@ -73,7 +82,56 @@ def statements(comparison: Comparison) -> list[Notice]:
 
 def alarms(comparison: Comparison) -> list[Notice]:
     """Return the conclusions to print on stderr when the output is JSON."""
-    return [each for each in statements(comparison) if each.tone == "bad"] + _busy(comparison)
+    bad = [each for each in statements(comparison) if each.tone == "bad"]
+    return [*bad, *_client_limits(comparison), *_busy(comparison)]
+
+
+def _failures(comparison: Comparison) -> Iterator[Notice]:
+    for each in (each for each in comparison.contenders if each.errors):
+        failed = counted(sum(each.errors.values()), "request")
+        rounds = f"{each.rounds_with_errors} of {counted(len(each.rounds_ns), 'round')}"
+        causes = ", ".join(f"{cause}: {count:,}" for cause, count in each.errors.items())
+        yield Notice(f"{failed} to {each.name} failed, in {rounds}", causes, "bad")
+
+
+def _client_limits(comparison: Comparison) -> Iterator[Notice]:
+    for each in (each for each in comparison.contenders if each.client_limited_rounds):
+        rounds = f"{each.client_limited_rounds} of {counted(len(each.rounds_ns), 'round')}"
+        text = f"The client was the limit for {each.name} in {rounds}"
+        yield Notice(text, "the server may be faster than these figures", "warn")
+
+
+def _serving_costs(comparison: Comparison) -> Iterator[Notice]:
+    """Say what serving adds, which the difference is only if both are the same model."""
+    by_name = {each.name: each for each in comparison.contenders}
+    for pair in comparison.pairs:
+        if not (cost := pair.serving_cost) or pair.baseline != comparison.baseline:
+            continue
+        candidate = by_name[pair.candidate]
+        local, served = sorted((by_name[pair.baseline], candidate), key=lambda each: each.served)
+        details = [f"95% interval {span}"] if (span := cost_interval_text(cost)) else []
+        amount, metric = duration_ns(abs(cost.added_ns)), comparison.metric
+        if cost.low_ns is not None and cost.high_ns is not None and cost.low_ns < 0 < cost.high_ns:
+            text = f"What serving adds to the {metric} of {local.name} is within the noise"
+        elif cost.added_ns < 0:
+            text = f"The {metric} of {served.name} is {amount} lower than that of {local.name}"
+            details.append("the server runs the model faster, which hides what serving adds")
+        elif candidate.agreement and candidate.agreement.differs:
+            text = f"The {metric} of {served.name} is {amount} higher than that of {local.name}"
+            details.append("their answers differ, so this may not be the cost of serving alone")
+        else:
+            text = f"Serving adds {amount} to the {metric} of {local.name}"
+            if len(by_name) > 2:
+                text += f", at {served.name}"
+            if not candidate.agreement:
+                details.append("no answers show that the server runs the same model")
+        yield Notice(text, "; ".join(details), "warn" if pair.why else "")
+
+
+def cost_interval_text(cost: ServingCost) -> str | None:
+    if cost.low_ns is None:
+        return None
+    return f"{format_cell(cost.low_ns, Unit.NS)} to {format_cell(cost.high_ns, Unit.NS)}"
 
 
 def _answer_notices(comparison: Comparison) -> list[Notice]:

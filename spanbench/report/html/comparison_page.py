@@ -66,7 +66,7 @@ def _ratios(comparison: Comparison) -> Chart:
         (f"{pair.candidate}, {figure.name}" if len(pair.figures) > 1 else pair.candidate, figure)
         for pair in comparison.pairs
         if pair.baseline == comparison.baseline
-        for figure in words.figures_of(comparison, pair)
+        for figure in (*words.figures_of(comparison, pair), *pair.token_figures)
     ]
     traces = [
         {

@@ -10,6 +10,7 @@ from typing import Any
 from spanbench.analysis.sweep import Speed, SweepCell, SweepResults
 from spanbench.analysis.table import Unit
 from spanbench.conf.vary import describe_values
+from spanbench.report.findings.capacity import describe_speed
 from spanbench.report.html.charts import (
     BAD,
     NEUTRAL,
@@ -22,8 +23,8 @@ from spanbench.report.html.charts import (
     shortened,
     time_unit,
 )
-from spanbench.report.tables.sweep import STATUS_WORDS
-from spanbench.report.units import duration_ns, format_cell, significant
+from spanbench.report.tables.sweep import status_word
+from spanbench.report.units import duration_ns, format_cell
 
 MAX_HEAT_MAPS = 24
 MAX_OPERATOR_BARS = 60
@@ -41,10 +42,14 @@ class Metric:
     colours: tuple[str, str]
 
 
+_GREENS, _ORANGES = ("#e3f2e8", "#6fc690"), ("#fdeede", "#f2a068")
 METRICS = (
-    Metric("samples_per_second", "Samples/s", Unit.NUMBER, ("#e3f2e8", "#6fc690")),
-    Metric("p99_ns", "p99 latency", Unit.NS, ("#fdeede", "#f2a068")),
-    Metric("p50_ns", "p50 latency", Unit.NS, ("#fdeede", "#f2a068")),
+    Metric("samples_per_second", "Samples/s", Unit.NUMBER, _GREENS),
+    Metric("tokens_per_second", "Tokens/s", Unit.NUMBER, _GREENS),
+    Metric("first_token_p99_ns", "p99 first token", Unit.NS, _ORANGES),
+    Metric("per_output_token_p99_ns", "p99 per output token", Unit.NS, _ORANGES),
+    Metric("p99_ns", "p99 latency", Unit.NS, _ORANGES),
+    Metric("p50_ns", "p50 latency", Unit.NS, _ORANGES),
     Metric("peak_memory_bytes", "Peak memory", Unit.BYTES, ("#e6eefa", "#86aeea")),
 )
 PEAK_METRIC = replace(METRICS[0], field="rate", title="Peak queries/s")
@@ -53,7 +58,7 @@ PEAK_METRIC = replace(METRICS[0], field="rate", title="Peak queries/s")
 def heat_maps(sweep: SweepResults, metric: Metric) -> list[Chart]:
     """Return heat maps over the two longest axes, all on one colour scale.
 
-    There is a map for each combination of the other axes.
+    There is a map for each combination of the other axes, and none if no cell has the metric.
     """
     axes = sweep.state.axes
     longest = sorted(axes, key=lambda key: -len(axes[key]))
@@ -62,7 +67,9 @@ def heat_maps(sweep: SweepResults, metric: Metric) -> list[Chart]:
     for cell in sweep.cells:
         others = {key: cell.values[key] for key in axes if key not in (across, down)}
         facets.setdefault(describe_values(others), []).append(cell)
-    shades = [_shade(cell.speed, metric) for cell in sweep.cells if cell.speed] or [0]
+    shades = [shade for cell in sweep.cells if (shade := _shade(cell, metric)) is not None]
+    if not shades:
+        return []
     # The scale spans at least a factor of two, so that noise does not look like a difference.
     scale = min(shades), max(*shades, min(shades) + math.log10(2))
     left_out = len(facets) - MAX_HEAT_MAPS
@@ -80,9 +87,10 @@ def heat_maps(sweep: SweepResults, metric: Metric) -> list[Chart]:
     ]
 
 
-def _shade(speed: Speed, metric: Metric) -> float:
+def _shade(cell: SweepCell, metric: Metric) -> float | None:
     """Return the logarithm of the metric, because its values often span several powers of ten."""
-    return math.log10(max(getattr(speed, metric.field), 1e-9))
+    value = getattr(cell.speed, metric.field, None)
+    return None if value is None else math.log10(max(value, 1e-9))
 
 
 def _heat_map(
@@ -97,7 +105,7 @@ def _heat_map(
     grid = [[by_place[column, row] for column in columns] for row in rows]
     trace = {
         "type": "heatmap",
-        "z": [[cell.speed and _shade(cell.speed, metric) for cell in row] for row in grid],
+        "z": [[_shade(cell, metric) for cell in row] for row in grid],
         "text": [[_written(cell, metric) if cell.speed else "" for cell in row] for row in grid],
         "customdata": [[describe_values(cell.values) for cell in row] for row in grid],
         "texttemplate": "%{text}",
@@ -128,7 +136,7 @@ def _heat_map(
 def _written(cell: SweepCell, metric: Metric) -> str:
     if cell.speed:
         return format_cell(getattr(cell.speed, metric.field), metric.unit)
-    return "not timed" if cell.status == "ok" else STATUS_WORDS[cell.status]
+    return "not timed" if cell.status == "ok" else status_word(cell)
 
 
 def _named_places(title: str, names: Sequence[str], **settings: Any) -> dict[str, Any]:
@@ -190,11 +198,7 @@ def frontier_chart(sweep: SweepResults) -> Chart:
 
 
 def _described(cell: SweepCell, speed: Speed) -> str:
-    unit = "queries/s at its peak" if speed.peak_qps else "samples/s"
-    return (
-        f"{describe_values(cell.values)}\n"
-        f"{significant(speed.rate)} {unit}, p99 {duration_ns(speed.p99_ns)}"
-    )
+    return f"{describe_values(cell.values)}\n{describe_speed(speed)}"
 
 
 def operators_chart(sweep: SweepResults) -> Chart:

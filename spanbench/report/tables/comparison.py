@@ -6,11 +6,17 @@ from collections.abc import Callable, Sequence
 
 from pydantic import JsonValue
 
+from spanbench.analysis.comparison.figures import TIME_PER_TOKEN
 from spanbench.analysis.table import Cell, Column, Table, Unit
-from spanbench.report.findings.comparison import figures_of, interval_text, ratio_text
+from spanbench.report.findings.comparison import (
+    cost_interval_text,
+    figures_of,
+    interval_text,
+    ratio_text,
+)
 from spanbench.report.findings.summary import describe_scores
 from spanbench.report.units import counted, format_cell
-from spanbench.store.comparison import Comparison, Contender
+from spanbench.store.comparison import Comparison, Contender, FigureRatio
 
 _FINGERPRINT_DIGITS = 12
 
@@ -44,13 +50,29 @@ def contenders_table(comparison: Comparison) -> Table:
     def valid_rounds(each: Contender) -> Cell:
         return f"{sum(map(bool, each.rounds_ns))} of {len(each.rounds_ns)}"
 
-    def metric_rows(name: str) -> dict[str, Callable[[Contender], Cell]]:
-        found = {who: each for who, p in pairs.items() for each in p.figures if each.name == name}
-        texts = {
-            who: ratio_text(each.ratio)
-            + (f" ({interval_text(each.low, each.high)})" if each.low else "")
-            for who, each in found.items()
+    def ratios_in(name: str) -> dict[str, FigureRatio]:
+        return {
+            who: each
+            for who, pair in pairs.items()
+            for each in (*pair.figures, *pair.token_figures)
+            if each.name == name
         }
+
+    def serving_cost(each: Contender) -> Cell:
+        if not (cost := pairs[each.name].serving_cost if each.name in pairs else None):
+            return None
+        span = cost_interval_text(cost)
+        return format_cell(cost.added_ns, Unit.NS) + (f" ({span})" if span else "")
+
+    def token_rate_ratio(each: Contender) -> Cell:
+        if not (time := ratios_in(TIME_PER_TOKEN).get(each.name)):
+            return None
+        return _with_interval(
+            1 / time.ratio, time.high and 1 / time.high, time.low and 1 / time.low
+        )
+
+    def metric_rows(name: str) -> dict[str, Callable[[Contender], Cell]]:
+        texts = {who: _with_interval(f.ratio, f.low, f.high) for who, f in ratios_in(name).items()}
         label = re.sub("^time", "Time", name)
         return {
             label: lambda each: format_cell(each.metrics_ns.get(name), Unit.NS),
@@ -66,6 +88,7 @@ def contenders_table(comparison: Comparison) -> Table:
         comparison.metric.replace("time", "Time"): figure("time_ns", Unit.NS),
         "Time ratio": lambda each: ratios.get(each.name),
         "95% interval": lambda each: intervals.get(each.name),
+        "Served minus local, mean": serving_cost,
         **{label: cell for name in metrics for label, cell in metric_rows(name).items()},
         "Verdict": verdict,
         "VALID rounds": valid_rounds if uneven or lost else None,
@@ -73,6 +96,9 @@ def contenders_table(comparison: Comparison) -> Table:
         # In Server, throughput is only the rate that the run was given.
         "Samples/s": None if is_server else figure("samples_per_second", Unit.NUMBER),
         "Tokens/s": None if is_server else figure("tokens_per_second", Unit.NUMBER),
+        "Tokens/s ratio": token_rate_ratio,
+        "Goodput/s": figure("goodput_per_second", Unit.NUMBER),
+        "Failed requests": lambda each: f"{sum(each.errors.values()):,}" if each.errors else None,
         "Peak queries/s": figure("peak_qps", Unit.NUMBER),
         "Accuracy": _scores,
         "Scored on": _scored_on,
@@ -84,6 +110,10 @@ def contenders_table(comparison: Comparison) -> Table:
     rows = [(name, [cell(each) for each in everyone]) for name, cell in measures.items() if cell]
     names = [each.name for each in everyone]
     return _side_by_side("Contenders", "", names, [row for row in rows if any(row[1])])
+
+
+def _with_interval(ratio: float, low: float | None, high: float | None) -> str:
+    return ratio_text(ratio) + (f" ({interval_text(low, high)})" if low else "")
 
 
 def pairs_table(comparison: Comparison) -> Table:
@@ -99,7 +129,7 @@ def pairs_table(comparison: Comparison) -> Table:
     rows = [
         {"candidate": pair.candidate, "baseline": pair.baseline} | figure.model_dump()
         for pair in comparison.pairs
-        for figure in figures_of(comparison, pair)
+        for figure in (*figures_of(comparison, pair), *pair.token_figures)
     ]
     return Table("pairs", "Every pair", columns, rows)
 
@@ -167,7 +197,7 @@ def _equal_predictions(each: Contender) -> Cell:
 
 
 def _largest_difference(each: Contender) -> Cell:
-    if not each.agreement:
+    if not each.agreement or each.agreement.as_text:
         return None
     largest = each.agreement.largest_difference
     return "not comparable" if largest is None else f"{largest:.2g}"

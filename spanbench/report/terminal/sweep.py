@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from rich.console import Console
+from rich.padding import Padding
 from rich.text import Text
 
 from spanbench.analysis.sweep import NOT_POSSIBLE, SweepResults, open_cell
 from spanbench.analysis.table import Table
 from spanbench.conf.vary import describe_values
+from spanbench.report.findings.capacity import capacity_notices, describe_speed
 from spanbench.report.tables.sweep import (
     best_table,
     cautions,
@@ -15,10 +17,10 @@ from spanbench.report.tables.sweep import (
     describe_status,
     errors_in,
 )
-from spanbench.report.terminal.console import printable
+from spanbench.report.terminal.console import TONE_STYLES, print_wrapped, printable
 from spanbench.report.terminal.progress import ProgressDisplay
 from spanbench.report.terminal.tables import print_table
-from spanbench.report.units import counted, duration_ns, rough_duration, significant
+from spanbench.report.units import counted, rough_duration
 from spanbench.store.result import Result
 from spanbench.store.sweep import CellRecord, SweepState
 
@@ -32,9 +34,10 @@ class SweepDisplay(ProgressDisplay):
         super().__init__()
         self._said: set[str] = set()
         self._folder, self._total, self._running = Path(), 0, ""
+        self._state: SweepState | None = None
 
     def began(self, folder: Path, state: SweepState, waiting: int, estimate_s: float) -> None:
-        self._folder, self._total = folder, len(state.grid())
+        self._folder, self._state, self._total = folder, state, len(state.grid())
         scenario = f" in {state.settings['scenario']}" if "scenario" in state.settings else ""
         self._say(
             f"Sweeping {state.model_name}{scenario} over {' and '.join(state.axes)}: "
@@ -56,12 +59,12 @@ class SweepDisplay(ProgressDisplay):
     def cell_finished(self, record: CellRecord, waiting: int, estimate_s: float) -> None:
         line = Text(f"[{self._total - waiting}/{self._total}] ")
         line.append(printable(f"{describe_values(record.values)}: "))
-        cell = open_cell(self._folder, record.values, record)
+        assert self._state
+        cell = open_cell(self._folder, self._state, record.values, record)
         line.append(describe_status(cell), _STYLES.get(cell.status, "red"))
-        if speed := cell.speed:
-            unit = "queries/s at its peak" if speed.peak_qps else "samples/s"
-            line.append(f", {significant(speed.rate)} {unit}, p99 {duration_ns(speed.p99_ns)}")
-        if cell.error:
+        if speed := cell.speed or cell.speed_over_bound:
+            line.append(f", {describe_speed(speed)}")
+        if cell.error and not cell.speed_over_bound:
             line.append(printable(f": {cell.error}"))
         if waiting:
             line.append(f" (about {rough_duration(estimate_s)} left)", "dim")
@@ -87,7 +90,7 @@ class SweepDisplay(ProgressDisplay):
 
 def print_sweep(console: Console, sweep: SweepResults, cells: Table) -> None:
     print_table(console, cells)
-    if best := best_table(sweep):
+    if sweep.has_settings_to_rank and (best := best_table(sweep)):
         print_table(console, best)
     console.print()
     for error, names in errors_in(sweep).items():
@@ -97,3 +100,14 @@ def print_sweep(console: Console, sweep: SweepResults, cells: Table) -> None:
     for caution in cautions(sweep):
         console.print(Text(printable(caution), "dim"), soft_wrap=True)
     console.print(count_statuses(sweep))
+
+
+def print_capacity(console: Console, sweep: SweepResults) -> None:
+    """Print how much load was within the bounds, if the sweep varied the load."""
+    for each in capacity_notices(sweep):
+        title, detail = f"{printable(each.title)}.", printable(each.text)
+        if each.tone:
+            console.print()
+            print_wrapped(console, Text(title, f"bold {TONE_STYLES[each.tone]}"))
+        body = detail if each.tone else f"{title} {detail}".strip()
+        print_wrapped(console, Padding.indent(Text(body), 2))

@@ -11,6 +11,7 @@ from spanbench.conf.settings import SETTINGS, RunSettings, check_settings, flag_
 from spanbench.conf.vary import (
     INPUT,
     LENGTH,
+    OPTION,
     Varied,
     apply_values,
     setting_of,
@@ -19,7 +20,9 @@ from spanbench.conf.vary import (
 )
 from spanbench.errors import InputError
 from spanbench.store.run_folder import Run, load
-from spanbench.workflows.run.plan import Plan, plan_run
+from spanbench.workflows.compare.served import plan_together
+from spanbench.workflows.run.plan import Plan
+from spanbench.workflows.sweep.lengths import check_length
 from spanbench.workflows.trials.peak import require_searchable
 
 MAX_CONTENDERS = 12
@@ -30,11 +33,11 @@ def plan_contenders(
     backends: Sequence[str],
     vary: Sequence[Varied],
     given: Mapping[str, Any],
-    stored_names: Sequence[str] = (),
+    stored: Mapping[str, Run],
 ) -> dict[str, Plan]:
     """Return a plan for each combination of model, backend and varied values, by name.
 
-    The first is the baseline, unless there are `stored_names` of runs to compare with. A wrong
+    The first is the baseline, unless there are `stored` runs to compare with. A wrong
     setting of any contender is refused before any work starts.
     """
     one_backend = backends[0] if len(backends) == 1 else None
@@ -46,9 +49,13 @@ def plan_contenders(
     settings = with_scenario_for(settings, keys)
     if settings.find_peak:
         require_searchable(settings)
-    plans = []
-    for values in itertools.product(*(axis.values for axis in axes)):
-        plans.append(plan_run(apply_values(settings, dict(zip(keys, values, strict=True)))))
+    check_length(models, keys, given)
+    grid = [
+        dict(zip(keys, each, strict=True)) for each in itertools.product(*(a.values for a in axes))
+    ]
+    stored_names, baseline = list(stored), next((run.config for run in stored.values()), None)
+    asked = [apply_values(settings, values) for values in grid]
+    plans, labelled_by = _distinct(plan_together(asked, baseline), grid)
     if len(stored_names) + len(plans) < 2:
         raise InputError(
             "there is nothing to compare: give --backend twice, a second model, or two values "
@@ -58,9 +65,32 @@ def plan_contenders(
         {plan.settings.model for plan in plans}
     )
     names = [
-        " ".join(_label(plan, key, names_tell_apart) for key in keys or ["model"]) for plan in plans
+        " ".join(_label(plan, key, names_tell_apart) for key in own_keys or ["model"])
+        for plan, own_keys in zip(plans, labelled_by, strict=True)
     ]
     return dict(zip(_numbered([*stored_names, *names])[len(stored_names) :], plans, strict=True))
+
+
+def _distinct(
+    plans: Sequence[Plan], grid: Sequence[dict[str, str]]
+) -> tuple[list[Plan], list[list[str]]]:
+    """Return the plans, and the keys that apply to each.
+
+    If a varied key applies only to the served contenders, or only to the others, then the rest
+    would be repeated for each of its values. Only their first plan is kept.
+    """
+    if len({plan.source.url is None for plan in plans}) == 1:
+        return list(plans), [list(values) for values in grid]
+    kept: dict[tuple[tuple[str, str], ...], Plan] = {}
+    for plan, values in zip(plans, grid, strict=True):
+        kept.setdefault(tuple(item for item in values.items() if _applies(item[0], plan)), plan)
+    return list(kept.values()), [[key for key, _ in items] for items in kept]
+
+
+def _applies(key: str, plan: Plan) -> bool:
+    if key.startswith(OPTION):
+        return key.removeprefix(OPTION) in plan.settings.options
+    return setting_of(key) not in SETTINGS or plan.settings.is_given(setting_of(key))
 
 
 def meant_to_differ(vary: Sequence[Varied]) -> set[str]:
@@ -70,7 +100,7 @@ def meant_to_differ(vary: Sequence[Varied]) -> set[str]:
     changing_samples = (LENGTH, *names_with(Role.CHANGES_SAMPLES))
     if any(name in changing_samples or name.startswith(INPUT) for name in names):
         dependent.add("data_fingerprint")
-    return names | dependent
+    return names | dependent | ({"input_tokens"} if LENGTH in names else set())
 
 
 def stored_contenders(folders: Sequence[str]) -> dict[str, Run]:

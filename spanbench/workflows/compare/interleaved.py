@@ -13,10 +13,13 @@ from spanbench.errors import InputError
 from spanbench.report.tables.repeats_and_probes import describe_probe, describe_round
 from spanbench.report.units import counted, rough_duration
 from spanbench.store import layout
+from spanbench.store.atomic import remove
 from spanbench.store.comparison import Comparison, write_comparison
 from spanbench.store.result import Setting
 from spanbench.store.run_folder import Run, create_folder
 from spanbench.workflows.compare.equal_terms import on_equal_terms, with_short_rounds
+from spanbench.workflows.compare.served import borrowing
+from spanbench.workflows.run.config import describe_config
 from spanbench.workflows.run.listeners import RunListener
 from spanbench.workflows.run.plan import Plan
 from spanbench.workflows.run.writer import RunInterrupted
@@ -79,13 +82,21 @@ class _InterleavedRounds:
         config |= PEAK_CONFIG if self._finds_peak else {}
         plans = {name: with_short_rounds(plan) for name, plan in plans.items()}
         self.group = CandidateGroup(plans, folder, listener, config)
+        self._extra_config = config
         self._trials: defaultdict[str, list[Run]] = defaultdict(list)
         self._searches: dict[str, RepeatedSearch] = {}
 
     def prepare(self) -> None:
         group = self.group
         self.save()
-        group.each(lambda _, runner: runner.prepare())
+        served = [name for name, runner in group.runners.items() if runner.plan.source.url]
+        local = [name for name in group.runners if name not in served]
+        group.each(lambda _, runner: runner.prepare(), local)
+        if lender := next((group.runners[name] for name in local if name in group.active), None):
+            config = describe_config(lender.plan, lender.prepared, lender.plan.loadgen)
+            for name in served:
+                self._replan(name, borrowing(group.runners[name].plan, config))
+        group.each(lambda _, runner: runner.prepare(), served)
         if len({runner.plan.settings.given().get(_BATCH) for runner in group.runners.values()}) > 1:
             group.each(lambda _, runner: _require_batch_size(runner))
         if group.active:
@@ -135,6 +146,13 @@ class _InterleavedRounds:
         comparison = compare_runs(runs, self._folder.absolute(), self._varied, with_blocks)
         write_comparison(self._folder, comparison)
         return comparison
+
+    def _replan(self, name: str, plan: Plan) -> None:
+        """Give a contender that has not been prepared another plan, in the same folder."""
+        writer = self.group.runners[name].writer
+        remove(writer.folder)
+        # The old writer passes on only the notes that it has not shown, under the contender's name.
+        self.group.runners[name] = TrialRunner(plan, writer, extra_config=self._extra_config)
 
     def _time(self, name: str, runner: TrialRunner) -> str:
         """Run one contender's trial of this round, and return a summary of it."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from spanbench.analysis.served import is_served
 from spanbench.conf.choices import Mode, Scenario
 from spanbench.conf.declaration import Role, only_given
 from spanbench.conf.option_values import DECODING_OPTIONS
@@ -29,14 +30,18 @@ def repeated_settings(
     """
     if setting(run, "scenario") is None:
         raise InputError(f"{run.folder} is a profile or a trace; give a folder that `run` made")
+    is_concurrent = setting(run, "scenario") == Scenario.CONCURRENT
+    beside_loadgen = ("samples_per_query", *["max_latency_ms"] * is_concurrent)
     repeated: dict[str, Any] = {
         name: each.value
         for name, each in run.config.items()
         if name in settings_of("compare") and name not in (*_NOT_REPEATED, *varied)
         # `with_stored_load` repeats LoadGen's settings, whatever their source was.
-        if not SETTINGS[name].loadgen_key or name == "samples_per_query"
+        if not SETTINGS[name].loadgen_key or name in beside_loadgen
         if each.by_user or name in (*_REPEATED_AS_RESOLVED, "samples_per_query")
     }
+    if is_served(run):
+        repeated = {n: v for n, v in repeated.items() if n not in ("device", "threads")}
     if run.accuracy is None and "mode" in repeated and not run.config["mode"].by_user:
         # A contender is scored only if its data allows that, whatever its mode says.
         repeated["mode"] = Mode.PERFORMANCE

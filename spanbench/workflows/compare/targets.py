@@ -108,6 +108,11 @@ def compare_and_check(
         _check_rounds(rounds, limits, stored)
         if limits.less_accurate is not None:
             _require_scoring(plans)
+        if limits.more_memory is not None and any(plan.source.url for plan in plans.values()):
+            raise InputError(
+                "--fail-if-more-memory: a server's memory cannot be measured from its client; "
+                "drop the flag"
+            )
         with ProgressDisplay(quiet=not progress) as display:
             varied = meant_to_differ(axes)
             comparison = run_interleaved(plans, rounds, varied, folder, display, stored)
@@ -162,13 +167,13 @@ def _plans(
     stored: Mapping[str, Run],
 ) -> dict[str, Plan]:
     if not stored:
-        return plan_contenders(models, backends, axes, settings)
+        return plan_contenders(models, backends, axes, settings, {})
     baseline = next(iter(stored.values()))
     varied = {setting_of(axis.key) for axis in axes}
     repeated = repeated_settings(baseline, settings, varied)
     if (backend := repeated.pop("backend", None)) and not backends:
         backends = [backend]
-    plans = plan_contenders(models, backends, axes, repeated, list(stored))
+    plans = plan_contenders(models, backends, axes, repeated, stored)
     return {name: with_stored_load(plan, baseline) for name, plan in plans.items()}
 
 

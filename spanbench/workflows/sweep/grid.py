@@ -1,27 +1,29 @@
 """`sweep`: runs each unfinished cell of a grid, and updates `sweep.json` after each one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from spanbench.conf.inputs import InputSpec, with_lengths
+from spanbench.conf.choices import TraceLevel
 from spanbench.conf.registry import require
 from spanbench.conf.sweep import SweepRequest, build_grid
-from spanbench.conf.vary import INPUT, LENGTH
 from spanbench.errors import InputError, RunError
-from spanbench.models.definitions import DEFINITIONS
 from spanbench.models.reference import resolve_reference
 from spanbench.store.atomic import remove
 from spanbench.store.sweep import CellRecord, SweepState, cell_folder, claimed, write_state
 from spanbench.workflows.run.plan import plan_run
 from spanbench.workflows.sweep.estimate import expected_s, remaining_s
+from spanbench.workflows.sweep.lengths import check_length, with_declared_inputs
 from spanbench.workflows.sweep.resume import (
     SourceFiles,
     cell_record,
     default_folder,
+    is_finished,
+    latest_attempt,
     new_state,
+    next_attempt,
     ran_another_model,
     resume,
 )
@@ -39,7 +41,7 @@ class Sweep:
     """A grid of runs. Creating it checks the settings, and `run` creates the folder."""
 
     def __init__(self, request: SweepRequest) -> None:
-        self._grid = build_grid(_with_declared_inputs(request))
+        self._grid = build_grid(_with_defaults(request))
         if self._grid.shared.find_peak:
             require_searchable(self._grid.shared)
         self._candidates = [
@@ -50,11 +52,18 @@ class Sweep:
         self._sources = SourceFiles(self._grid)
         self._state = new_state(self._grid, self._sources)
         self.folder = self._grid.out or default_folder(self._state)
+        self._is_served = _has_a_server({cell.settings.model for cell in self._grid.cells})
         self.has_begun = False
         """Whether `folder` holds this sweep yet. If so, an interrupted command shows it."""
 
     def run(self, listener: SweepListener, *, retry: bool, ray_address: str | None) -> None:
         state = self._state
+        if self._is_served and not self._grid.out:
+            # A client cannot see that a server has changed, so a repeated command measures anew.
+            first = default_folder(state)
+            self.folder = latest_attempt(first)
+            if not retry and is_finished(self.folder, state):
+                self.folder = next_attempt(first)
         with ExitStack() as stack:
             machines: Machines = ThisMachine(listener)
             if ray_address is not None:
@@ -69,6 +78,11 @@ class Sweep:
             waiting = self._waiting()
             at_once = machines.capacity(self._candidates[0])
             listener.began(self.folder, state, len(waiting), self._remaining_s(at_once))
+            if self._is_served and len(waiting) < len(self._candidates):
+                listener.note(
+                    "the earlier cells show the server as it was then; "
+                    "if it has changed since, give a new --out"
+                )
             for finished, (cell, outcome) in enumerate(machines.run(waiting, self.folder), 1):
                 self._keep(record := cell_record(cell.values, outcome))
                 listener.cell_finished(record, len(waiting) - finished, self._remaining_s(at_once))
@@ -87,6 +101,11 @@ class Sweep:
             )
         if ran_another_model(self.folder, record, self._state.cells):
             remove(self.folder / record.folder)
+            if _has_a_server([record.values.get("model", self._grid.shared.model)]):
+                raise RunError(
+                    "the server has another model than when the earlier cells ran; "
+                    "start again in a new folder with --out"
+                )
             raise RunError(
                 "the model on the hub has changed since the earlier cells ran; "
                 "pin its revision, and start again in a new folder"
@@ -125,15 +144,15 @@ def _plan_cells(cells: Sequence[Candidate]) -> dict[str, float]:
     return expected
 
 
-def _with_declared_inputs(request: SweepRequest) -> SweepRequest:
-    """Add the inputs that the model declares, so that `length` can be varied without --input."""
-    varies_inputs = any(key == LENGTH or key.startswith(INPUT) for key in request.axes)
-    if not varies_inputs or request.given.get("inputs") or "model" in request.axes:
-        return request
-    manifest = resolve_reference(request.given["model"])
-    inputs: Sequence[InputSpec] = manifest.inputs
-    for source in manifest.sources.values():
-        if not inputs and source.definition:
-            definition = DEFINITIONS[source.definition]
-            inputs = [with_lengths(spec, definition.default_lengths) for spec in definition.inputs]
-    return replace(request, given=request.given | {"inputs": [str(spec) for spec in inputs]})
+def _has_a_server(models: Iterable[str]) -> bool:
+    return any(resolve_reference(model).main_source.url for model in models)
+
+
+def _with_defaults(request: SweepRequest) -> SweepRequest:
+    request = with_declared_inputs(request)
+    models = request.axes.get("model") or [request.given["model"]]
+    check_length(models, request.axes, request.given)
+    if _has_a_server(models) and not request.given.keys() & {"trace_queries", "trace_scored"}:
+        # A sweep traces to list the top operators, which no client can see.
+        return replace(request, given={"trace_level": TraceLevel.NONE} | request.given)
+    return request

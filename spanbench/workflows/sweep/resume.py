@@ -1,5 +1,6 @@
 """Decides whether a folder holds the same sweep, and which of its cells can be kept."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -15,11 +16,14 @@ from spanbench.conf.vary import OPTION, value_of
 from spanbench.errors import InputError
 from spanbench.models.local_files import absolute_path, files_at, is_local, local_files
 from spanbench.models.reference import resolve_reference
+from spanbench.models.urls import is_url
 from spanbench.store.atomic import remove
 from spanbench.store.cache import file_sha256, fingerprint
 from spanbench.store.run_folder import DEFAULT_PARENT, load
 from spanbench.store.sweep import CELLS, CellRecord, SweepState, cell_folder, is_sweep, read_state
 from spanbench.workflows.trials.machines import CandidateOutcome, outcome_of_run
+
+_MEASURED = ("ok", "invalid")
 
 
 class SourceFiles:
@@ -37,6 +41,10 @@ class SourceFiles:
                 self._files[name] = files_at(weights)
             if settings.user_conf:
                 self._files[_named("user_conf", cell.values)] = [settings.user_conf]
+            if settings.data_dir and settings.data_dir.is_file():
+                self._files[_named("data_dir", cell.values) + " file"] = [settings.data_dir]
+            if settings.tokenizer and (files := files_at(settings.tokenizer)):
+                self._files[_named("tokenizer", cell.values)] = files
             if settings.data_dir:
                 data_dirs[_named("data_dir", cell.values)] = settings.data_dir
         self._stamps = {name: _stamps(files) for name, files in self._files.items()}
@@ -80,7 +88,9 @@ def new_state(grid: Grid, sources: SourceFiles) -> SweepState:
         settings=dict(_shared_settings(grid)),
         fingerprints=sources.fingerprints,
         axes=grid.axes,
-        bound_ms=grid.bound_ms,
+        bound_ms=grid.bounds_ms["max_latency_ms"],
+        ttft_bound_ms=grid.bounds_ms["max_ttft_ms"],
+        tpot_bound_ms=grid.bounds_ms["max_tpot_ms"],
     )
 
 
@@ -98,7 +108,7 @@ def _shared_settings(grid: Grid) -> Iterator[tuple[str, Any]]:
             continue
         if name in grid.axes or value == declared.default:
             continue
-        if Role.INPUT_PATH in declared.roles or (name == "model" and is_local(value)):
+        if Role.INPUT_PATH in declared.roles or (name == "model" and _is_a_path(value)):
             # Only the name is kept, so that files can be moved. Fingerprints cover the contents.
             yield name, absolute_path(value).name
         elif name == "inputs":
@@ -111,12 +121,38 @@ def _shared_settings(grid: Grid) -> Iterator[tuple[str, Any]]:
             yield name, value_of(shared, name)
 
 
+def _is_a_path(model: str) -> bool:
+    return is_local(model) and not is_url(model)
+
+
 def default_folder(state: SweepState) -> Path:
     """Name a folder after the model, settings and keys, so that the same command resumes it."""
     shared_files = {name: found for name, found in state.fingerprints.items() if "=" not in name}
     identity = json.dumps([state.settings, shared_files, sorted(state.axes)], sort_keys=True)
     name = "models" if "model" in state.axes else re.sub(r"[^\w.-]+", "-", state.model_name)[:60]
     return DEFAULT_PARENT / f"sweep-{name}-{fingerprint(identity)[:8]}"
+
+
+def _attempts(first: Path) -> Iterator[Path]:
+    yield first
+    yield from (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
+
+
+def latest_attempt(first: Path) -> Path:
+    """Return the last of the folders `first`, `first-2` and so on that exists, or else `first`."""
+    return [first, *itertools.takewhile(Path.exists, _attempts(first))][-1]
+
+
+def next_attempt(first: Path) -> Path:
+    return next(itertools.filterfalse(Path.exists, _attempts(first)))
+
+
+def is_finished(folder: Path, state: SweepState) -> bool:
+    """Return whether the folder already holds every cell of the state's grid."""
+    if not is_sweep(folder):
+        return False
+    grid = state.model_copy(update={"cells": read_state(folder).cells}).grid()
+    return all(record and (folder / record.folder).exists() for _, record in grid)
 
 
 def cell_record(values: dict[str, str], outcome: CandidateOutcome) -> CellRecord:
@@ -153,7 +189,7 @@ def resume(folder: Path, state: SweepState, retry: bool) -> None:
 
 def _can_be_kept(status: str, path: Path) -> bool:
     """Return False for a measured cell whose folder has been deleted or damaged."""
-    if status not in ("ok", "invalid"):
+    if status not in _MEASURED:
         return True
     with suppress(InputError):
         return load(path).status != "interrupted"
@@ -161,22 +197,23 @@ def _can_be_kept(status: str, path: Path) -> bool:
 
 
 def ran_another_model(folder: Path, record: CellRecord, earlier: Sequence[CellRecord]) -> bool:
-    """Return whether a cell ran a different hub model from the earlier cells.
+    """Return whether a cell ran a different hub or served model from the earlier cells.
 
-    A model with no pinned revision can change, which shows only after a run has fetched it.
+    Such a model can change, which shows only after a run has fetched it or asked the server.
     """
-    keys = ("model", "backend", OPTION + WEIGHTS)
+    keys = ("model", "backend", OPTION + WEIGHTS, OPTION + "model")
     alike = (
         other
         for other in earlier
-        if other.status == "ok" and all(other.values.get(k) == record.values.get(k) for k in keys)
+        if other.status in _MEASURED
+        and all(other.values.get(k) == record.values.get(k) for k in keys)
     )
     with suppress(InputError):
-        if record.status == "ok" and (first := next(alike, None)):
+        if record.status in _MEASURED and (first := next(alike, None)):
             runs = [load(folder / each.folder) for each in (first, record)]
             source = runs[1].config["source"].value
-            from_a_hub = isinstance(source, dict) and "hub" in source
-            return from_a_hub and len({run.environment.model_fingerprint for run in runs}) > 1
+            can_change = isinstance(source, dict) and ("hub" in source or "url" in source)
+            return can_change and len({run.environment.model_fingerprint for run in runs}) > 1
     return False
 
 

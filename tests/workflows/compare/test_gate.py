@@ -250,7 +250,7 @@ def test_a_new_model_gets_the_stored_load_but_not_the_old_models_weights_or_trus
     for name, value in {"options": {"weights": "old.pt"}, "trust_code": True, "workers": 2}.items():
         run.config[name] = Setting(value=value, source="flag")
     given = repeated_settings(run, {"threads": 1}, ())
-    (plan,) = plan_contenders(["digits-mlp"], ["numpy"], [], given, ["old"]).values()
+    (plan,) = plan_contenders(["digits-mlp"], ["numpy"], [], given, {"old": run}).values()
     settings, values = plan.settings, with_stored_load(plan, run).loadgen.values
     assert (settings.options, settings.trust_code) == ({}, False)
     assert (settings.workers, settings.threads, settings.count) == (2, 1, 8)

@@ -102,7 +102,7 @@ def test_mistakes_are_refused_before_anything_runs(vary, flags, message):
 def test_only_server_passes_the_bound_to_loadgen():
     found = grid("m", "scenario=Server,Offline", max_latency_ms=7)
     assert [cell.settings.max_latency_ms for cell in found.cells] == [7, None]
-    assert found.bound_ms == 7
+    assert found.bounds_ms["max_latency_ms"] == 7
 
 
 def test_the_default_folder_follows_the_model_settings_and_keys_but_not_the_values():

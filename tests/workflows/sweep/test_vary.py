@@ -82,7 +82,7 @@ def test_an_input_axis_changes_only_the_inputs_that_have_it(values, expected):
     ("inputs", "values", "message"),
     [
         ([], {"threads": "0"}, "threads=0.*--threads"),
-        ([], {"length": "8"}, "--input"),
+        ([], {"length": "8-32"}, "length=8-32.*--input-tokens"),
         (INPUTS, {"length": "0"}, "length=0.*positive"),
         (INPUTS, {"length": "3x8"}, "length=3x8.*8-32"),
         (INPUTS, {"input.id": "8"}, "'ids'"),
