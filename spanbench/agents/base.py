@@ -117,6 +117,8 @@ class Backend:
     """The `module:function` that builds the model of `doctor --selftest`."""
     describe_served: Callable[[str, ModelRequest], Artifact] | None = None
     """Asks the server at a URL about its model. The backend's agent then implements `Served`."""
+    roof_probe: Callable[[str, int], "RoofProbe"] | None = None
+    """Given a device and a thread count, makes the work that shows the device's limits."""
 
 
 def load_on_use(target: str) -> Callable[..., Any]:
@@ -139,6 +141,18 @@ def private_api(owner: str) -> Iterator[None]:
         yield
     except (AttributeError, ImportError, TypeError) as absent:
         raise LevelUnavailableError(f"{owner} lacks what tracing uses: {absent}"[:200]) from None
+
+
+Workload = tuple[Callable[[], object], int]
+"""A call that returns when its work is done, and the FLOPs or bytes of that work."""
+
+
+class RoofProbe(Protocol):
+    def product(self, side: int, dtype: str) -> Workload:
+        """Return a product of square matrices. Raise any error if the type is not supported."""
+
+    def streams(self, size_bytes: int) -> Sequence[Workload]:
+        """Return ways of moving data that take up this much memory."""
 
 
 class OperatorProfiler(Protocol):

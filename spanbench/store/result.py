@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, JsonValue, model_validator
 
 from spanbench.store.output_checks import OutputChecks
+from spanbench.store.roof import Roof
 from spanbench.store.trace_result import Trace
 from spanbench.tracer.operators import TraceTraits
 
@@ -162,6 +163,8 @@ class Result(BaseModel):
     output_checks: OutputChecks | None = None
     trace_traits: TraceTraits | None = None
     """The backend declared this about its traces. Read it with `store.traits.trace_traits`."""
+    roof: Roof | None = None
+    """These are the machine's limits. Only a run whose trace has operators' costs has them."""
 
 
 def setting(result: Result, name: str) -> Any:

@@ -20,5 +20,6 @@ BACKEND = Backend(
             extra="jax",
         ),
     ),
+    roof_probe=load_on_use("spanbench.agents.jax.roof_probe:JaxProbe"),
     why_random="In JAX, look for a callback to Python, as a compiled function keeps no state.",
 )

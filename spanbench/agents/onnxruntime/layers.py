@@ -41,21 +41,24 @@ class OnnxLayers:
     optimised graph was saved, they are matched by name alone.
     """
 
-    def __init__(self, original_path: Path, optimized_path: Path) -> None:
-        nodes = _nodes(original_path)
+    def __init__(self, original: onnx.GraphProto, optimized: onnx.GraphProto | None) -> None:
+        nodes = dict(named_nodes(original))
         self._scopes = {name: _own_scopes(node) for name, node in nodes.items()}
         self._producer = {tensor: name for name, node in nodes.items() for tensor in node.output}
         self._graph = {
             name: GraphNode(node.op_type, [self._producer.get(each, "") for each in node.input])
             for name, node in nodes.items()
         }
-        optimized = _nodes(optimized_path) if optimized_path.exists() else {}
-        self._outputs = {name: list(node.output) for name, node in optimized.items()}
+        ran = named_nodes(optimized) if optimized else ()
+        self._outputs = {name: list(node.output) for name, node in ran}
         self._ran = set(map(self._original, self._outputs))
 
     def scopes(self, node: str, kind: str) -> tuple[str, ...]:
-        member = main_member(kind, self._original(node), self._graph, self._ran)
-        return self._scopes.get(member, ())
+        return self._scopes.get(self.source(node, kind), ())
+
+    def source(self, node: str, kind: str) -> str:
+        """Return the name of the original node that does most of this node's work."""
+        return main_member(kind, self._original(node), self._graph, self._ran)
 
     def _original(self, node: str) -> str:
         """Return the original node's name, or for a fused node that of one of its members."""
@@ -69,20 +72,20 @@ class OnnxLayers:
         return next((name for name in names if name and name in self._graph), "")
 
 
-def _nodes(path: Path) -> dict[str, onnx.NodeProto]:
+def load_graph(path: Path) -> onnx.GraphProto:
     if file_format(path) == "ort":
         from spanbench.agents.onnxruntime.ort_format import graph_outline
 
-        return dict(_named_nodes(graph_outline(path)))
-    return dict(_named_nodes(onnx.load(path, format="protobuf", load_external_data=False).graph))
+        return graph_outline(path)
+    return onnx.load(path, format="protobuf", load_external_data=False).graph
 
 
-def _named_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.NodeProto]]:
+def named_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.NodeProto]]:
     """Yield the nodes of the loops and branches in a graph, and then its own, with their names."""
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _named_nodes(attribute.g)
+                yield from named_nodes(attribute.g)
     # ONNX Runtime names an unnamed node after its type and position.
     yield from ((node.name or f"{node.op_type}_{at}", node) for at, node in enumerate(graph.node))
 

@@ -14,7 +14,8 @@ from time import perf_counter_ns
 from typing import Any
 
 from spanbench.agents.base import LevelUnavailableError, Predict
-from spanbench.agents.onnxruntime.layers import OnnxLayers
+from spanbench.agents.onnxruntime.costs import OnnxCosts
+from spanbench.agents.onnxruntime.layers import OnnxLayers, load_graph
 from spanbench.agents.onnxruntime.sessions import BatchSizeOf, SessionPool
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
@@ -97,7 +98,8 @@ class OnnxRuntimeProfiler:
     def _read(self, profiling: _ProfilingSession) -> Capture:
         path = Path(profiling.session.end_profiling())
         events = json.loads(path.read_bytes())
-        scopes = cache(OnnxLayers(Path(self._model_path), profiling.optimized_path).scopes)
+        layers, costs = _read_graphs(Path(self._model_path), profiling.optimized_path)
+        scopes = cache(layers.scopes)
         path.unlink()
         profiling.optimized_path.unlink(missing_ok=True)
 
@@ -128,9 +130,16 @@ class OnnxRuntimeProfiler:
                     else start_ns + shift_ns
                 )
                 times_ns = (start_ns + shift_ns, end_ns + shift_ns, call_ns)
-                attributes = _attributes(node, event["args"])
+                attributes = _attributes(node, event["args"]) + costs.of(node, event["args"])
                 operators.append(Operator(kind, thread, *times_ns, scopes(node, kind), attributes))
         return Capture(operators, dropped)
+
+
+def _read_graphs(original_path: Path, optimized_path: Path) -> tuple[OnnxLayers, OnnxCosts]:
+    original = load_graph(original_path)
+    optimized = load_graph(optimized_path) if optimized_path.exists() else None
+    layers = OnnxLayers(original, optimized)
+    return layers, OnnxCosts(original, optimized or original, layers.source)
 
 
 def _times_ns(event: dict[str, Any]) -> Interval:

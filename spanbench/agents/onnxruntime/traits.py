@@ -51,5 +51,6 @@ BACKEND = Backend(
             unsupported_dtypes=("bfloat16",),
         ),
     ),
+    roof_probe=load_on_use("spanbench.agents.onnxruntime.roof_probe:OnnxRuntimeProbe"),
     why_random="An ONNX graph may have been exported in training mode, or have a Random operator.",
 )

@@ -1,16 +1,20 @@
-"""Measuring each PyTorch operator's FLOPs and allocations, in an extra call for each batch shape.
+"""Measuring each PyTorch operator's costs and allocations, in an extra call for each batch shape.
 
 They need a call of their own because counting FLOPs would slow the traced calls, and Kineto reports
 no allocations while it records every thread.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from spanbench.agents.base import Predict, private_api
+from spanbench.agents.operator_costs import Cost, cost_attributes
+from spanbench.agents.pytorch.cost_rules import on_gpu, operator_cost
 from spanbench.agents.pytorch.kineto_events import HostEvent, host_events, kineto_profile
 from spanbench.datasets.base import Array
 from spanbench.tracer.allocations import Allocation, memory_attributes
@@ -46,15 +50,17 @@ class OperatorCosts:
         return [self._costs[layout].get(place, ()) for place in self._places_of(operators)]
 
     def _measure(self, inputs: Sequence[Array]) -> dict[int, Attributes]:
-        with kineto_profile(with_flops=True, profile_memory=True) as profile:
+        with kineto_profile(profile_memory=True) as profile:
             self._predict(inputs)
         operators = host_events(profile)
-        found = memory_attributes(operators, _allocations(profile))
-        costs: dict[int, Attributes] = {}
-        for number, place in enumerate(self._places_of(operators)):
-            flops = {"op.flops": count} if (count := operators[number].flops) else {}
-            costs[place] = tuple((flops | found.get(number, {})).items())
-        return costs
+        allocations = _allocations(profile)
+        memory = memory_attributes(operators, allocations)
+        with private_api(f"PyTorch {torch.__version__}"):
+            costs = _outermost_costs(profile, operators, allocations)
+        return {
+            place: (*cost_attributes(costs.get(number)), *memory.get(number, {}).items())
+            for number, place in enumerate(self._places_of(operators))
+        }
 
     def _places_of(self, operators: Sequence[HostEvent]) -> list[int]:
         """Return a number for each operator that identifies it in every call.
@@ -73,6 +79,36 @@ class OperatorCosts:
             places.append(self._places.setdefault((*kin, seen[kin]), len(self._places)))
             around.append((event.end_ns, places[-1]))
         return places
+
+
+def _outermost_costs(
+    profile: Any, operators: Sequence[HostEvent], allocations: Sequence[Allocation]
+) -> dict[int, Cost]:
+    """Return the known costs by operator number. What runs inside a counted operator has none."""
+    events = {(event.name(), event.start_ns()): event for event in profile.kineto_results.events()}
+    times_ns = [each.time_ns for each in allocations]
+    held_bytes = [0, *accumulate(each.size_bytes for each in allocations)]
+    uses_gpu = not all(each.on_host for each in allocations)
+    costs: dict[int, Cost] = {}
+    counted_until_ns = 0
+    for number, operator in enumerate(operators):
+        if operator.end_ns <= counted_until_ns:
+            continue
+        kept_bytes = (
+            held_bytes[bisect_right(times_ns, operator.end_ns)]
+            - held_bytes[bisect_left(times_ns, operator.start_ns)]
+        )
+        cost = operator_cost(events[operator.name, operator.start_ns], max(0, kept_bytes))
+        if cost is None:
+            continue
+        if cost.moved_bytes:
+            counted_until_ns = operator.end_ns
+        # Users know a convolution by its wrapper, such as `aten::conv2d`, so that gets the cost.
+        caller = operators[number - 1]
+        is_wrapped = caller.name.startswith("aten::conv") and caller.end_ns >= operator.end_ns
+        owner = number - 1 if number and cost.flops and is_wrapped else number
+        costs[owner] = on_gpu(cost, operator.name) if uses_gpu else cost
+    return costs
 
 
 def _allocations(profile: Any) -> list[Allocation]:

@@ -76,6 +76,7 @@ BACKEND = Backend(
     watch=load_on_use("spanbench.agents.pytorch.live:LivePyTorch"),
     selftest_model="spanbench.agents.pytorch.planted_gpt2:planted",
     training_fault=load_on_use("spanbench.agents.pytorch.module:training_fault"),
+    roof_probe=load_on_use("spanbench.agents.pytorch.roof_probe:PyTorchProbe"),
     why_random=(
         "A PyTorch module that a function wraps stays in training mode: call its .eval(), or "
         "return the module itself. F.dropout needs training=False."

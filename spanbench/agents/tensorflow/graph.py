@@ -49,10 +49,11 @@ class FrozenGraph:
         return scopes_of(names, self.layers)
 
     def without_weights(self) -> "FrozenGraph":
-        """Return a copy with only the nodes' names, types and inputs, which tracing needs."""
+        """Return a copy with only what tracing needs: names, types, inputs and equations."""
         outline = type(self.definition)()
         for node in self.definition.node:
-            outline.node.add(name=node.name, op=node.op, input=node.input)
+            kept = {"equation": node.attr["equation"]} if "equation" in node.attr else {}
+            outline.node.add(name=node.name, op=node.op, input=node.input, attr=kept)
         return replace(self, definition=outline)
 
     def nodes(self) -> dict[str, GraphNode]:
@@ -60,6 +61,11 @@ class FrozenGraph:
             node.name: GraphNode(node.op, [each.partition(":")[0] for each in node.input])
             for node in self.definition.node
         }
+
+    def equations(self) -> dict[str, str]:
+        """Return the equation of each `Einsum` node."""
+        nodes = (node for node in self.definition.node if "equation" in node.attr)
+        return {node.name: node.attr["equation"].s.decode() for node in nodes}
 
     def computed_dtype(self) -> str | None:
         """Return the type of most matrix products and convolutions.

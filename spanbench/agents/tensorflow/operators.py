@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from spanbench.agents.base import Predict
+from spanbench.agents.tensorflow.costs import GraphCosts
 from spanbench.agents.tensorflow.framework import tf
 from spanbench.agents.tensorflow.graph import FrozenGraph
 from spanbench.datasets.base import Array
 from spanbench.tracer.fusion import main_member
 from spanbench.tracer.operators import Capture, Operator, shapes_text
-from spanbench.tracer.recording import HAS_BODY
+from spanbench.tracer.recording import HAS_BODY, Attributes
 
 _NOT_WORK = ("Const", "NoOp", "_Arg", "_Retval")
 _WITH_BODY = re.compile(r"(Stateless)?(While|If|Case)|(Stateful)?PartitionedCall")
@@ -39,15 +40,17 @@ class RunMetadataProfiler:
         yield self._predict
 
     def results(self) -> Capture:
-        operators = []
+        operators, costs = [], GraphCosts(self._graph.equations() if self._graph else {})
         for thread, call_ns, buffer in self._calls:
             for device in tf.compat.v1.RunMetadata.FromString(buffer).step_stats.dev_stats:
                 ran = {node.node_name for node in device.node_stats}
+                costs.begin_call(device.node_stats)
                 for node in device.node_stats:
                     kind = found[1] if (found := _TYPE.search(node.timeline_label)) else "NoOp"
                     if kind not in _NOT_WORK:
                         member = main_member(kind, node.node_name, self._nodes, ran)
-                        operators.append(self._operator(node, kind, member, thread, call_ns))
+                        cost = costs.of(node, kind)
+                        operators.append(self._operator(node, kind, member, thread, call_ns, cost))
         return Capture(operators)
 
     def _predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -57,7 +60,9 @@ class RunMetadataProfiler:
         self._calls.append((threading.get_native_id(), call_ns, metadata.SerializeToString()))
         return [np.asarray(output) for output in outputs]
 
-    def _operator(self, node: Any, kind: str, member: str, thread: int, call_ns: int) -> Operator:
+    def _operator(
+        self, node: Any, kind: str, member: str, thread: int, call_ns: int, cost: Attributes
+    ) -> Operator:
         tensors = [output.tensor_description for output in node.output]
         attributes = {
             "op.type": kind,
@@ -65,7 +70,7 @@ class RunMetadataProfiler:
             "op.output_shapes": shapes_text([axis.size for axis in t.shape.dim] for t in tensors),
             "op.allocated_bytes": sum(memory.total_bytes for memory in node.memory),
         }
-        known = tuple((key, value) for key, value in attributes.items() if value)
+        known = tuple((key, value) for key, value in attributes.items() if value) + cost
         return Operator(
             kind,
             thread,

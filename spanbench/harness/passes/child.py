@@ -18,6 +18,7 @@ from spanbench.harness.protocol.connection import SupervisorConnection
 from spanbench.harness.protocol.events import DUMP_STACKS_SIGNAL
 from spanbench.harness.protocol.preparation import PrepareJob
 from spanbench.harness.protocol.progress import ProgressCounters
+from spanbench.harness.protocol.roof import RoofJob
 from spanbench.harness.protocol.wire import decode
 
 TASKS = {
@@ -29,6 +30,7 @@ TASKS = {
     jobs.AnswersJob: "answer_check:compare_answers",
     jobs.RepeatJob: "cache_check:time_repeats",
     jobs.CuptiJob: "cupti_check:check_cupti",
+    RoofJob: "roof:measure_roof",
 }
 """The function of this package that does each job. A child imports only the one that it needs."""
 

@@ -21,6 +21,7 @@ from spanbench.store.result import Setting
 from spanbench.store.run_folder import Run
 from spanbench.workflows.run.config import describe_config
 from spanbench.workflows.run.plan import Plan, plan_run
+from spanbench.workflows.run.roof import add_roof
 from spanbench.workflows.run.traces import store_trace
 from spanbench.workflows.run.writer import RunWriter
 
@@ -73,6 +74,7 @@ def profile_model(settings: RunSettings, options: ProfileOptions, listener: List
                 )
         if (level := _level(settings, prepared)) is not TraceLevel.NONE:
             _trace(run, prepared, level, calls)
+        add_roof(run.result, run.supervisor, run.folder)
         finished = run.finish()
         if options.backward:
             with replacing(run.folder / layout.GRADIENTS_CSV) as partial:

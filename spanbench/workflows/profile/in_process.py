@@ -19,15 +19,19 @@ from spanbench.errors import InputError, one_line
 from spanbench.harness.instruments.tracing import Tracing
 from spanbench.harness.protocol.jobs import TraceJob
 from spanbench.harness.supervisor.other_load import LoadWatch
+from spanbench.harness.supervisor.process import Supervisor
 from spanbench.report.tables.formats import table_json
 from spanbench.report.terminal.tables import TableOutput
+from spanbench.store import layout
 from spanbench.store.result import Result, Setting
 from spanbench.store.run_folder import Run, create_folder, load, write_result
 from spanbench.workflows.profile.in_child import default_level, first_view
 from spanbench.workflows.run.environment import describe_environment, usable_cores
+from spanbench.workflows.run.roof import add_roof
 from spanbench.workflows.run.traces import store_trace
 from spanbench.workflows.run.writer import timestamp
 
+_ROOF_TIMEOUT_S = 120
 _one_at_a_time = threading.Lock()
 
 
@@ -123,6 +127,23 @@ def _traced(agent: LiveAgent, level: TraceLevel, folder: Path, result: Result) -
     # The user's calls belong to no batch, so they do not count as orphans.
     result.trace = trace.model_copy(update={"orphans": 0})
     result.config["calls"] = Setting(value=calls, source="model")
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
+        limits = (threads, _ROOF_TIMEOUT_S, _ROOF_TIMEOUT_S)
+        supervisor = Supervisor(folder / layout.LOGS, Path(scratch), _NoteTaker(result), *limits)
+        add_roof(result, supervisor, folder)
+
+
+class _NoteTaker:
+    """A listener that stores notes in the result, and shows nothing in the user's process."""
+
+    def __init__(self, result: Result) -> None:
+        self._result = result
+
+    def note(self, text: str) -> None:
+        self._result.notes.append(text)
+
+    def progress(self, label: str, fraction: float | None, detail: str) -> None:
+        pass
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from spanbench.store.run_folder import Run, create_folder, load, write_result
 from spanbench.workflows.run.config import describe_config
 from spanbench.workflows.run.passes import Passes, traces_separately
 from spanbench.workflows.run.plan import Plan
+from spanbench.workflows.run.roof import add_roof
 from spanbench.workflows.run.writer import RunWriter, timestamp
 
 _PERFORMANCE_LOG = f"{layout.LOGS}/performance.log"
@@ -150,6 +151,7 @@ class TrialRunner:
                 self.writer.note(f"accuracy is not scored: {problem}")
         if traces_separately(self.plan.settings):
             self.writer.result.trace = self.passes.trace()
+        add_roof(self.writer.result, self.writer.supervisor, self.writer.folder)
         return self.writer.finish(faults)
 
     def _adopt(self, trial: Run) -> None:
