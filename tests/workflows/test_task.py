@@ -138,8 +138,9 @@ def answers_of_transformers(prompts_for, new_tokens):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    limits = {"min_new_tokens": 1, "max_new_tokens": new_tokens}
     return [
-        model.generate(torch.tensor([ids]), max_new_tokens=new_tokens)[0, len(ids) :].tolist()
+        model.generate(torch.tensor([ids]), **limits)[0, len(ids) :].tolist()
         for ids in prompts_for(AutoTokenizer.from_pretrained(SMOL))
     ]
 
