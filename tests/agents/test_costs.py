@@ -143,6 +143,19 @@ def test_onnxruntime_does_not_count_a_batch_norm_that_it_runs_as_a_convolution()
     assert values(found, "op.flops") == [2 * 16 * 16 * 3]
 
 
+def test_onnxruntime_tells_unnamed_nodes_apart_after_a_constant():
+    from onnx import numpy_helper
+
+    nodes = [
+        ("Constant", [], ["a"], {"value": numpy_helper.from_array(random(4, 5))}),
+        ("MatMul", ["x", "a"], ["p"]),
+        ("MatMul", ["p", "b"], ["q"]),
+        ("MatMul", ["q", "c"], ["y"]),
+    ]
+    found = on_onnxruntime(nodes, random(2, 4), {"b": random(5, 6), "c": random(6, 7)})
+    assert values(found, "op.weight_bytes") == [4 * 20, 4 * 30, 4 * 42]
+
+
 def test_onnxruntime_counts_quantized_products_as_int8_and_leaves_top_k_unknown():
     quantized = ["scale", "zero"]
     nodes = [

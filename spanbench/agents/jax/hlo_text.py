@@ -1,14 +1,13 @@
-"""Find the type and the layer of each instruction in a compiled XLA program."""
+"""Find the type, layer and cost of each instruction in a compiled XLA program."""
 
 import itertools
 import re
 
+from spanbench.agents.jax.hlo_costs import INSTRUCTION, instruction_costs
+from spanbench.agents.operator_costs import Cost, cost_attributes
 from spanbench.tracer.operators import scopes_of
 from spanbench.tracer.recording import HAS_BODY, Attributes
 
-_INSTRUCTION = re.compile(
-    r"\s*(?:ROOT )?%?(?P<name>[\w.\-]+) = (?P<result>.*?) (?P<code>[\w\-]+)\((?P<operands>[^)]*)"
-)
 _PRODUCTS = ("convolution", "dot")
 _WITH_BODY = ("while", "conditional", "call")
 
@@ -34,7 +33,7 @@ def describe_instructions(hlo: str) -> dict[str, Description]:
     for line in hlo.splitlines():
         if line.endswith("{"):
             computation = line.split()[0]
-        elif instruction := _INSTRUCTION.match(line):
+        elif instruction := INSTRUCTION.match(line):
             called = callee[1] if (callee := re.search(r"calls=([^\s,]+)", line)) else ""
             if named := re.search(r'op_name="([^"]*/[^"]*)"', line):
                 last_in[computation] = named[1].split("/")
@@ -54,7 +53,8 @@ def describe_instructions(hlo: str) -> dict[str, Description]:
                     and found[operand]["code"] in _PRODUCTS
                 ):
                     origins[operand] = [*first_in.get(called, origin)[:-1], found[operand]["code"]]
-    return {name: _describe(found[name], origin) for name, origin in origins.items()}
+    costs = instruction_costs(hlo)
+    return {name: _describe(found[name], origin, costs[name]) for name, origin in origins.items()}
 
 
 def _common_origin(origins: list[_Origin]) -> _Origin:
@@ -63,13 +63,14 @@ def _common_origin(origins: list[_Origin]) -> _Origin:
     return [*scopes, origins[0][-1]]
 
 
-def _describe(instruction: re.Match[str], origin: _Origin) -> Description:
+def _describe(instruction: re.Match[str], origin: _Origin, cost: Cost | None) -> Description:
     *scopes, kind = origin or [instruction["code"]]
     shapes = re.findall(r"\[([\d,]*)\]", instruction["result"])
     attributes: Attributes = (
         ("op.type", kind),
         ("op.node", instruction["name"]),
         ("op.output_shapes", ", ".join(s.replace(",", "x") or "scalar" for s in shapes)),
+        *cost_attributes(cost),
     )
     if instruction["code"] in _WITH_BODY:
         attributes += (HAS_BODY,)

@@ -52,9 +52,15 @@ class OnnxCosts:
     def __init__(
         self, original: onnx.GraphProto, ran: onnx.GraphProto, source: Callable[[str, str], str]
     ) -> None:
-        self._nodes, self._weights = dict(named_nodes(ran)), dict(_constants(ran))
         self._original_nodes, self._source = dict(named_nodes(original)), source
-        self._original_weights = dict(_constants(original))
+        self._original_weights, self._weights = dict(_constants(original)), dict(_constants(ran))
+        nodes = [node for _, node in named_nodes(ran)]
+        # An unnamed node goes by its position in the original graph, so it is found by its output.
+        unnamed = {tuple(node.output): node for node in nodes if not node.name}
+        self._nodes = {
+            name: unnamed.get(tuple(node.output), node)
+            for name, node in self._original_nodes.items()
+        } | {node.name: node for node in nodes if node.name}
         self._known: dict[tuple[str, str], Attributes] = {}
 
     def of(self, name: str, details: dict[str, Any]) -> Attributes:

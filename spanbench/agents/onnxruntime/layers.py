@@ -86,8 +86,9 @@ def named_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.NodeProto]]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from named_nodes(attribute.g)
-    # ONNX Runtime names an unnamed node after its type and position.
-    yield from ((node.name or f"{node.op_type}_{at}", node) for at, node in enumerate(graph.node))
+    # ONNX Runtime names an unnamed node after its type and position, once constants are weights.
+    kept = (node for node in graph.node if node.op_type != "Constant")
+    yield from ((node.name or f"{node.op_type}_{at}", node) for at, node in enumerate(kept))
 
 
 def _own_scopes(node: onnx.NodeProto) -> tuple[str, ...]:
