@@ -65,8 +65,22 @@ class Trace(BaseModel):
     """This gives the reason for each level that was asked for and could not be traced."""
     scored: bool
     """This is true if the spans come from the scored pass, and not from a separate one."""
+    queries: int | None = None
+    """The traced pass ran this many queries. The counts are None in an older or imported trace."""
+    batches: int | None = None
+    sampled_batches: int | None = None
+    """This many of the batches are in the uniform sample, from which shares of time come."""
+    slowest_queries: int | None = None
+    """This many of the pass's slowest queries are all in the trace."""
+    busy_share: float | None = None
+    """A batch was running for this share of Offline's query. It is None if every batch is kept."""
     server_qps: float | None = None
     gpu: GpuTrace | None = None
     hardware: dict[str, Reading] | None = None
     competing_cores: float | None = None
     """Other processes used this many cores. It is None unless that could slow the traced calls."""
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the uniform sample holds only some of the pass's batches."""
+        return (self.sampled_batches or 0) < (self.batches or 0)

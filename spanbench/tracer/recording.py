@@ -19,7 +19,10 @@ BLOCK_PREFIX = "block:"
 HAS_BODY = ("op.has_body", 1)
 """This attribute marks a graph's loop or branch, whose time includes the operators of its body."""
 
-_AS_JSON = ("dropped", "gpu_origin", "batch_readings")
+KEPT_AS_SLOWEST = ("query.kept", "slowest")
+"""This attribute marks the root of a trace that is not part of the uniform sample."""
+
+_AS_JSON = ("dropped", "gpu_origin", "batch_readings", "counts")
 
 Column = NDArray[np.int64]
 Attributes = tuple[tuple[str, str | int | float], ...]
@@ -66,6 +69,12 @@ class Recording:
     """The fields of `GpuTrace` that only the recording process knows."""
     batch_readings: list[dict[str, float]] = field(default_factory=list)
     """Each batch's hardware counters, if any were read."""
+    batch_first_query: Column = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    """How many queries of the pass were answered before each batch's own."""
+    batch_sampled: Column = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    """This is 1 for a batch of the uniform sample, and 0 for one that was kept for being slow."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The fields of `Trace` that count the whole pass, of which the events can be a part."""
 
     def is_kind(self, kind: str) -> NDArray[np.bool_]:
         """Return a mask of the events that are of this kind."""

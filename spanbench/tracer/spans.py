@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from spanbench.tracer.gpu.attribution import attribute_gpu_work
 from spanbench.tracer.graph_spans import place_spans
-from spanbench.tracer.recording import Column, Recording, Site
+from spanbench.tracer.recording import KEPT_AS_SLOWEST, Column, Recording, Site
 from spanbench.tracer.tree import NO_PARENT, roots
 
 SCHEMA = pa.schema(
@@ -148,24 +148,34 @@ def _query_attributes(
     batch_ids: Iterable[tuple[str, str]],
     oldest: set[int],
 ) -> list[str]:
-    numbers = _query_numbers(recording.query_issued_ns, one_sample_queries).tolist()
+    numbers = _query_numbers(recording, one_sample_queries).tolist()
+    sampled = np.repeat(recording.batch_sampled, recording.batch_query_count).tolist()
     sample_indices = recording.query_sample_index.tolist()
     texts = []
     for position, (trace_id, span_id) in enumerate(batch_ids):
         attributes = {"query.number": numbers[position]}
         if one_sample_queries:
             attributes["sample.index"] = sample_indices[position]
+        if not sampled[position]:
+            attributes |= dict([KEPT_AS_SLOWEST])
         if position not in oldest:
             attributes |= {"batch.trace_id": trace_id, "batch.span_id": span_id}
         texts.append(json.dumps(attributes))
     return texts
 
 
-def _query_numbers(issued_ns: Column, one_sample_queries: bool) -> Column:
-    """Number the queries in order of issue. The parts of a split query share one number."""
-    if one_sample_queries:
-        return np.argsort(np.argsort(issued_ns, kind="stable"))
-    return np.unique(issued_ns, return_inverse=True)[1]
+def _query_numbers(recording: Recording, one_sample_queries: bool) -> Column:
+    """Number the queries in order of issue. The parts of a split query share one number.
+
+    The numbers skip as many queries as were answered, and left out, between those that were kept.
+    """
+    issued_ns, counts = recording.query_issued_ns, recording.batch_query_count
+    answered = np.repeat(recording.batch_first_query, counts)
+    if not one_sample_queries:
+        _, first, query = np.unique(issued_ns, return_index=True, return_inverse=True)
+        return np.sort(answered[first])[query]
+    answered += np.arange(len(issued_ns)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.sort(answered)[np.argsort(np.argsort(issued_ns, kind="stable"))]
 
 
 def _random_ids(count: int, size_bytes: int) -> pa.Array:

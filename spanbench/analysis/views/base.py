@@ -21,6 +21,8 @@ class ViewRequest:
     group: str | None
     """One of the view's `groups`, or None if it has none."""
     depth: int | None
+    open_with_slowest: Callable[[], SpanTree]
+    """Returns the trace with its slowest queries too, which would bias any share of time."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ def describe_source(result: Result) -> str:
     source = f"From {source} at level {trace.level}"
     if trace.server_qps:
         source += f" and {float(f'{trace.server_qps:.3g}'):,g} queries/s"
+    if trace.is_sampled:
+        source += (
+            f"; a uniform sample of {trace.sampled_batches:,} of its {trace.batches:,} batches"
+        )
     if cost := trace.overhead:
         source += f"; tracing overhead {cost.in_words()}"
     if cores := trace.competing_cores:

@@ -67,7 +67,9 @@ class RunViews:
         view = find_view(by)
         group = check_options(view, group, depth)
         if (key := (view.name, group, depth)) not in self._tables:
-            self._tables[key] = view.build(ViewRequest(self.run, self.open_trace, group, depth))
+            self._tables[key] = view.build(
+                ViewRequest(self.run, self.open_trace, group, depth, self.open_with_slowest)
+            )
         return self._tables[key]
 
     def table_if_any(self, by: str, group: str | None = None) -> Table | None:
@@ -79,14 +81,20 @@ class RunViews:
             return None
 
     def open_trace(self) -> SpanTree:
-        if isinstance(self._trace, InputError):
-            raise self._trace
-        return self._trace
+        return _raised(self._trace)
+
+    def open_with_slowest(self) -> SpanTree:
+        return _raised(self._with_slowest)
 
     @property
     def tree(self) -> SpanTree | None:
-        """The trace, or None if the run has none that can be read."""
+        """The trace's uniform sample, or None if the run has no trace that can be read."""
         return None if isinstance(self._trace, InputError) else self._trace
+
+    @property
+    def tree_with_slowest(self) -> SpanTree | None:
+        """The uniform sample and the slowest queries. Take no share of time or median from it."""
+        return None if isinstance(self._with_slowest, InputError) else self._with_slowest
 
     @property
     def trace_problem(self) -> str | None:
@@ -95,7 +103,21 @@ class RunViews:
 
     @cached_property
     def _trace(self) -> SpanTree | InputError:
+        return self._open(with_slowest=False)
+
+    @cached_property
+    def _with_slowest(self) -> SpanTree | InputError:
+        is_sampled = self.run.trace and self.run.trace.is_sampled
+        return self._open(with_slowest=True) if is_sampled else self._trace
+
+    def _open(self, with_slowest: bool) -> SpanTree | InputError:
         try:
-            return SpanTree.open(self.run)
+            return SpanTree.open(self.run, with_slowest)
         except InputError as error:
             return error
+
+
+def _raised(opened: SpanTree | InputError) -> SpanTree:
+    if isinstance(opened, InputError):
+        raise opened
+    return opened

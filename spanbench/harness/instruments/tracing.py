@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from pathlib import Path
 from time import time_ns
+from typing import Any
 
 from spanbench.agents.base import (
     Agent,
@@ -20,7 +21,7 @@ from spanbench.harness.instruments.profilers import Profilers
 from spanbench.harness.protocol.jobs import Traced, TraceJob
 from spanbench.tracer.gpu.driver import gpu_uuid
 from spanbench.tracer.hardware.meter import HardwareMeter
-from spanbench.tracer.recorder import Recorder
+from spanbench.tracer.recorder import LARGE_SAMPLE, Recorder
 from spanbench.tracer.recording import Site
 from spanbench.tracer.regions import recording_blocks
 
@@ -32,9 +33,10 @@ class Tracing:
         self._job = job
         self._level = job.level if job else TraceLevel.NONE
         self._meter = HardwareMeter() if self._level.includes(TraceLevel.HARDWARE) else None
-        self.recorder = Recorder(meter=self._meter)
+        self.recorder = Recorder(job.retention if job else LARGE_SAMPLE, self._meter)
         self._profilers: Profilers | None = None
         self._clock_start_ns = 0
+        self._gpu_origin: dict[str, Any] = {}
         self._unavailable: dict[str, str] = {}
 
     def loading(self, name: str) -> AbstractContextManager[None]:
@@ -105,16 +107,21 @@ class Tracing:
         self.recorder.discard_warm_up()
         self._clock_start_ns = time_ns()
 
+    def drain(self) -> None:
+        """Empty the profilers into the recorder. This is slow, so no query may be waiting."""
+        assert self._profilers is not None
+        end_ns = self.recorder.last_batch_end_ns()
+        capture = self._profilers.results_between(self._clock_start_ns, end_ns)
+        self.recorder.add_capture(capture)
+        self._gpu_origin = self._gpu_origin or self._profilers.describe_gpu(capture)
+
     def save(self, traced: Traced) -> Traced:
         """Write the recording, and return `traced` with any further levels that are missing."""
         assert self._job
         assert self._profilers is not None
-        end_ns = self.recorder.last_batch_end_ns()
-        capture = self._profilers.results_between(self._clock_start_ns, end_ns)
-        recording = self.recorder.finish(capture)
-        replace(recording, gpu_origin=self._profilers.describe_gpu(capture)).save(
-            Path(self._job.recording_path)
-        )
+        self.drain()
+        recording = replace(self.recorder.finish(), gpu_origin=self._gpu_origin)
+        recording.save(Path(self._job.recording_path))
         self._profilers.close()
         if self._meter:
             self._meter.close()

@@ -1,23 +1,19 @@
 """A timed pass, which loads the system, runs one LoadGen test and saves the raw timings."""
 
-import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from spanbench.agents.base import Agent, Compiles
 from spanbench.agents.served.exchange import REMOTE_DEVICE
-from spanbench.conf.choices import Scenario
 from spanbench.harness.instruments.tracing import Tracing
 from spanbench.harness.passes.system import load_system
 from spanbench.harness.passes.traced_pipeline import traced_pipeline, try_tracing
 from spanbench.harness.protocol.connection import SupervisorConnection
 from spanbench.harness.protocol.events import Phase
-from spanbench.harness.protocol.jobs import TimedJob, TimedOutcome, Traced
-from spanbench.harness.protocol.loadgen_test import LoadGenTest
-from spanbench.harness.protocol.system import SystemSpec
+from spanbench.harness.protocol.jobs import TimedJob, TimedOutcome
 from spanbench.harness.protocol.timings import write_timings
+from spanbench.harness.rules.traced_tests import traced_tests
 from spanbench.harness.sut.loadgen import (
     WARM_UP_NS,
     Hooks,
@@ -63,7 +59,7 @@ class _TimedHooks(Hooks):
         self._connection.begin(self._job.phase)
 
     def unloading(self) -> None:
-        self.samples_changed = self._pool.checksum() != self._checksum
+        self.samples_changed |= self._pool.checksum() != self._checksum
 
     def compilations(self) -> int | None:
         """Return the compilations since timing began, or None if the backend has no compiler."""
@@ -80,19 +76,24 @@ def timed_pass(job: TimedJob, connection: SupervisorConnection) -> TimedOutcome:
     agent, pipeline = loaded.agent, loaded.pipeline
 
     traced, hooks = None, _TimedHooks(job, connection, tracing, agent, pipeline.pool)
-    with ExitStack() as instruments:
-        if is_served:
-            test = replace(test, sends_traceparent=bool(job.trace), samples_server_metrics=True)
-        elif job.trace:
-            traced = try_tracing(
-                tracing, job.trace, agent, pipeline, loaded.load_sample(0), connection
-            )
-            if job.trace.scored_batches is None:
-                # The machine is warm by now, and more calls would only fill a profiler.
-                test, hooks.warm_up_ns = _fit_to_trace(test, traced, system, connection), 0
-                traced = replace(traced, server_qps=test.settings.get("server_target_qps"))
-            pipeline = instruments.enter_context(traced_pipeline(tracing, agent, pipeline))
+    if is_served:
+        test = replace(test, sends_traceparent=bool(job.trace), samples_server_metrics=True)
+    if is_served or not job.trace:
         timings = run_test(test, pipeline, connection, hooks)
+    else:
+        traced = try_tracing(tracing, job.trace, agent, pipeline, loaded.load_sample(0), connection)
+        tests = [test]
+        if job.trace.scored_batches is None:
+            # The machine is warm by now, and more calls would only fill a profiler.
+            hooks.warm_up_ns = 0
+            tests = traced_tests(test, job.trace.limit_s, traced, system, connection.note)
+            traced = replace(traced, server_qps=tests[0].settings.get("server_target_qps"))
+        for number, each in enumerate(tests):
+            if number:
+                connection.begin(Phase("reading the profiler"))
+                tracing.drain()
+            with traced_pipeline(tracing, agent, pipeline) as stages:
+                timings = run_test(each, stages, connection, hooks)
     peak_bytes, compilations = peak_memory_bytes(), hooks.compilations()
     connection.begin(Phase("saving the timings"))
     log_dataset_indices(Path(test.log_dir), system.drawn)
@@ -111,31 +112,6 @@ def timed_pass(job: TimedJob, connection: SupervisorConnection) -> TimedOutcome:
         traced,
         timings.client,
     )
-
-
-def _fit_to_trace(
-    test: LoadGenTest, traced: Traced, system: SystemSpec, connection: SupervisorConnection
-) -> LoadGenTest:
-    """Return the traced test, cut to the number of batches that its profiler can hold.
-
-    Its Server rate is lowered by the overhead, so that the model is as busy as in the scored pass.
-    """
-    settings = dict(test.settings)
-    if test.scenario is Scenario.SERVER and traced.overhead:
-        settings["server_target_qps"] /= max(1, traced.overhead.ratio)
-    if traced.max_batches:
-        axes = [axis for spec in system.model.model.inputs for axis in spec.shape]
-        # Samples of unequal shape may each end up in a batch of their own.
-        fills_batches = system.serving.pad_values or all(isinstance(a, int) for a in axes)
-        per_batch = system.serving.max_batch_size if fills_batches else 1
-        if test.scenario is Scenario.OFFLINE:
-            most = traced.max_batches * per_batch
-        else:
-            most = max(1, traced.max_batches // math.ceil(test.samples_per_query() / per_batch))
-        if settings["min_query_count"] > most:
-            settings["min_query_count"] = most
-            connection.note(f"the traced pass is cut to {most:,} queries, which fill the profiler")
-    return replace(test, settings=settings)
 
 
 def peak_memory_bytes() -> int:

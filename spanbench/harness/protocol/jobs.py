@@ -9,7 +9,9 @@ from spanbench.harness.protocol.loadgen_test import LoadGenTest
 from spanbench.harness.protocol.requests import ClientLog
 from spanbench.harness.protocol.system import SystemSpec
 from spanbench.harness.protocol.wire import Job
+from spanbench.tracer.flight import Retention
 from spanbench.tracer.overhead import Ratio
+from spanbench.tracer.recorder import LARGE_SAMPLE
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class TraceJob:
     """The batch size at which the overhead is measured."""
     scored_batches: int | None
     """The expected number of batches if this is the scored pass, which must not be shortened."""
+    retention: Retention = LARGE_SAMPLE
+    limit_s: float | None = None
+    """The time after which a separate pass ends, unless the user chose its length."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ _TRACED_PASS_S = 5
 _OVERRUN = {Scenario.SERVER: 1.1, Scenario.OFFLINE: OFFLINE_SLACK * OFFLINE_HEADROOM}
 """A pass needs this many times its minimum duration to end by itself. The streams need no more."""
 _TRACED_QUERIES = (8, 500)
+_TRACED_OVERRUN = 1.25
+"""Tracing slows a model, so a traced pass may take this many times as long as the scored one."""
+_LEAST_TRACED_LIMIT_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,13 @@ class Sized:
     notes: list[str]
     cut_reason: str | None = None
     """Why the pass will be INVALID, if `--max-duration` left Offline's query too small."""
+
+
+@dataclass(frozen=True)
+class PassLength:
+    queries: int
+    """In Offline this counts samples, as LoadGen's settings do."""
+    duration_s: float
 
 
 def size_performance(
@@ -89,18 +99,36 @@ def size_accuracy(
     return Sized(loadgen, sample_count / rate, [])
 
 
+def planned_length(sized: Sized, calibration: Calibration) -> PassLength:
+    per_second = _queries_per_s(sized.loadgen, calibration)
+    return PassLength(round(per_second * sized.expected_s), sized.expected_s)
+
+
+def traced_limit_s(scored: PassLength, calibration: Calibration) -> float:
+    """Return the time after which a traced pass ends, even if it has run fewer queries."""
+    fewest_s = _TRACED_QUERIES[0] * calibration.query_ns / 1e9
+    return max(_TRACED_OVERRUN * max(scored.duration_s, fewest_s), _LEAST_TRACED_LIMIT_S)
+
+
 def size_traced(
     base: LoadGenSettings,
     calibration: Calibration,
     serving: Serving,
     queries: int | None,
     max_duration_s: float | None = None,
+    scored: PassLength | None = None,
 ) -> Sized:
-    """Size a short traced pass. In Offline `queries` counts samples, as it does in LoadGen."""
+    """Size a traced pass. In Offline `queries` counts samples, as it does in LoadGen.
+
+    By default it has as many queries as the scored pass, because a fault can depend on the number
+    of calls. If nothing was scored, it is short.
+    """
     loadgen = _with_hints(base, calibration, serving)
-    if queries is None:
+    fewest, most = _TRACED_QUERIES
+    if queries is None and scored:
+        queries = max(scored.queries, fewest)
+    elif queries is None:
         per_second = loadgen.values.get("server_target_qps", 1e9 / calibration.query_ns)
-        fewest, most = _TRACED_QUERIES
         queries = round(min(most, max(fewest, _TRACED_PASS_S * per_second)))
         if loadgen.scenario is Scenario.OFFLINE:
             queries = queries // 2 * serving.samples_at_once

@@ -34,6 +34,11 @@ def trace_lines(result: Result) -> Iterator[SummaryLine]:
         return
     source = _source(result, trace)
     yield SummaryLine("Trace", f"{counted(trace.spans, 'span')} at level {trace.level}{source}")
+    if trace.is_sampled:
+        text = f"a uniform sample of {trace.sampled_batches:,} of {trace.batches:,} batches"
+        if slowest := trace.slowest_queries:
+            text += f", and the slowest {slowest:,} of {trace.queries:,} queries"
+        yield SummaryLine("", text)
     if cost := trace.overhead:
         interval = f"95% interval {cost.low:.3f} to {cost.high:.3f}"
         yield SummaryLine("", f"overhead {cost.in_words()} ({interval})")

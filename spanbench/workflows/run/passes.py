@@ -23,7 +23,15 @@ from spanbench.harness.rules.drawing import draw_evenly
 from spanbench.harness.rules.official import departures
 from spanbench.harness.rules.performance import read_performance, with_request_figures
 from spanbench.harness.rules.request_figures import Successes
-from spanbench.harness.rules.sizing import Sized, size_accuracy, size_performance, size_traced
+from spanbench.harness.rules.sizing import (
+    PassLength,
+    Sized,
+    planned_length,
+    size_accuracy,
+    size_performance,
+    size_traced,
+    traced_limit_s,
+)
 from spanbench.harness.rules.verdict import finished_too_soon
 from spanbench.harness.supervisor.other_load import competing_cores
 from spanbench.harness.supervisor.process import Supervisor
@@ -32,14 +40,23 @@ from spanbench.store.detail_log import read_detail_log
 from spanbench.store.result import Accuracy, Performance
 from spanbench.store.tables import write_table
 from spanbench.store.trace_result import Trace
+from spanbench.tracer.flight import Retention
 from spanbench.tracer.overhead import BUDGET_NS, MIN_PAIRS
+from spanbench.tracer.recorder import LARGE_SAMPLE
 from spanbench.workflows.run.accuracy_targets import check_accuracy, write_accuracy_text
 from spanbench.workflows.run.plan import Plan
 from spanbench.workflows.run.served import store_requests
-from spanbench.workflows.run.traces import store_readings, store_request_trace, store_trace
+from spanbench.workflows.run.traces import (
+    busy_share,
+    store_readings,
+    store_request_trace,
+    store_trace,
+)
 
 MAX_RESIZES = 2
 _PROCESS_START_S = 1.0
+_DEFAULT_RETENTION = Retention(sample_size=2_000, sample_spans=500_000)
+"""This keeps a trace quick to store and to read, when the user has not asked for a size."""
 
 
 def traces_separately(settings: RunSettings) -> bool:
@@ -94,6 +111,7 @@ class Passes:
             self._note_subset("timing uses", prepared.loaded_count)
         self.main = self._size_performance() if scores_performance else self._accuracy
         """The sizing of the pass whose LoadGen settings are reported in the result."""
+        self._scored = planned_length(self.main, self._calibration) if scores_performance else None
         # The result lists these too, but the user should know before a ten-minute pass starts.
         if plan.settings.rules is Rules.MLPERF and (found := self._departures()):
             supervisor.listener.note(f"this will not be an MLPerf result: {', '.join(found)}")
@@ -165,6 +183,9 @@ class Passes:
             performance.competing_cores = competing_cores(usage[0], usage[1], threads)
         logs.rename(self._folder / layout.PERFORMANCE)
         keep(performance)
+        is_one_query = self._settings.scenario is Scenario.OFFLINE
+        count = performance.samples if is_one_query else performance.queries
+        self._scored = PassLength(count, performance.duration_s)
         write_table(self._folder / layout.BATCHES, pa.table(batches))
         if len(arrivals_ns):
             write_table(self._folder / layout.ARRIVALS, pa.table({"issued_ns": arrivals_ns}))
@@ -177,7 +198,7 @@ class Passes:
             self._supervisor.memory.clear()
         store_readings(self._folder, self._supervisor)
         self._typical_batch_size = int(np.median(batches["size"]))
-        return ScoredPass(performance, self._store_trace(trace, outcome))
+        return ScoredPass(performance, self._store_trace(trace, outcome, batches))
 
     def accuracy(self) -> Accuracy:
         prepared = self.prepared
@@ -203,10 +224,10 @@ class Passes:
 
     def trace(self) -> Trace | None:
         job = self._trace_job(scored_batches=None)
-        # This pass is too short to be VALID, so its logs would only mislead.
+        # This pass has no minimum duration, so LoadGen's verdict in its logs would only mislead.
         logs = self._supervisor.scratch / "trace"
-        outcome, _ = self._timed("trace", "the traced pass", self._size_traced(), logs, job)
-        return self._store_trace(job, outcome)
+        outcome, batches = self._timed("trace", "the traced pass", self._size_traced(), logs, job)
+        return self._store_trace(job, outcome, batches)
 
     def _with_requests(
         self, performance: Performance, table: dict[str, Array], outcome: TimedOutcome
@@ -259,7 +280,9 @@ class Passes:
 
     def _size_traced(self) -> Sized:
         queries, limit_s = self._settings.trace_queries, self._settings.max_duration
-        return size_traced(self._loadgen, self._calibration, self._serving, queries, limit_s)
+        return size_traced(
+            self._loadgen, self._calibration, self._serving, queries, limit_s, self._scored
+        )
 
     def _resize_after(self, performance: Performance) -> None:
         self._supervisor.listener.note(
@@ -317,20 +340,39 @@ class Passes:
         return max(1, round(per_second * self.main.expected_s))
 
     def _trace_job(self, scored_batches: int | None) -> TraceJob:
+        settings, limit_s = self._settings, None
+        is_default = scored_batches is None and not settings.trace_queries
+        if is_default and self._scored:
+            limit_s = traced_limit_s(self._scored, self._calibration)
+            limit_s = min(limit_s, settings.max_duration or limit_s)
+        per_query = self._loadgen.values.get("multi_stream_samples_per_query", 1)
+        retention = replace(
+            LARGE_SAMPLE if settings.trace_queries else _DEFAULT_RETENTION,
+            queued=settings.scenario.is_queued,
+            samples_per_query=None if settings.scenario is Scenario.OFFLINE else per_query,
+        )
         path = str(self._supervisor.scratch / "recording.npz")
-        return TraceJob(self._settings.trace_level, path, self._typical_batch_size, scored_batches)
+        return TraceJob(
+            settings.trace_level, path, self._typical_batch_size, scored_batches, retention, limit_s
+        )
 
-    def _store_trace(self, job: TraceJob | None, outcome: TimedOutcome) -> Trace | None:
+    def _store_trace(
+        self, job: TraceJob | None, outcome: TimedOutcome, batches: dict[str, Array]
+    ) -> Trace | None:
+        drawn, scenario = self.prepared.system.drawn, self._settings.scenario
         if job and outcome.client:
             requests = read_requests(self._timings_path, outcome.wall_clock_offset_ns)
-            drawn, scenario = self.prepared.system.drawn, self._settings.scenario
             if outcome.client.failures and job.scored_batches is None:
                 failures = outcome.client.describe_failures()
                 self._supervisor.listener.note(f"requests failed in the traced pass: {failures}")
-            return store_request_trace(self._folder, job, requests, outcome.client, scenario, drawn)
-        if job is None or (traced := outcome.traced) is None:
+            trace = store_request_trace(
+                self._folder, job, requests, outcome.client, scenario, drawn
+            )
+        elif job and outcome.traced:
+            self._supervisor.listener.progress("building the trace", None, "")
+            trace = store_trace(self._folder, job, outcome.traced, scenario, drawn)
+        else:
             return None
-        self._supervisor.listener.progress("building the trace", None, "")
-        return store_trace(
-            self._folder, job, traced, self._settings.scenario, self.prepared.system.drawn
-        )
+        if scenario is Scenario.OFFLINE and trace.is_sampled:
+            trace.busy_share = busy_share(batches)
+        return trace

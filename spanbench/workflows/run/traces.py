@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spanbench.analysis.trace.hardware import summarise_hardware
+from spanbench.analysis.trace.intervals import Cover
 from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.datasets.base import Array
 from spanbench.harness.protocol.jobs import Traced, TraceJob
@@ -18,7 +19,7 @@ from spanbench.store import layout
 from spanbench.store.tables import write_table
 from spanbench.store.trace_result import GpuTrace, Overhead, Trace
 from spanbench.tracer.recording import Recording
-from spanbench.tracer.request_spans import build_request_spans
+from spanbench.tracer.request_spans import build_request_spans, choose_requests
 from spanbench.tracer.spans import build_spans
 
 
@@ -36,7 +37,12 @@ def store_trace(
         keep_operators=job.level.includes(TraceLevel.LIBRARY),
     )
     write_table(folder / layout.TRACE, spans.table)
-    overhead = traced.overhead
+    overhead, sampled = traced.overhead, recording.batch_sampled.tolist()
+    readings = [
+        each if is_sampled else {}
+        for each, is_sampled in zip(recording.batch_readings, sampled, strict=False)
+    ]
+    counts: dict[str, Any] = recording.counts | {"sampled_batches": sum(sampled)} if sampled else {}
     return Trace(
         level=job.level.value,
         spans=spans.table.num_rows,
@@ -45,10 +51,13 @@ def store_trace(
         overhead=Overhead(**asdict(overhead), batch_size=job.batch_size) if overhead else None,
         unavailable=traced.unavailable,
         scored=job.scored_batches is not None,
+        **counts,
         server_qps=traced.server_qps,
         gpu=describe_gpu(spans.table, recording.gpu_origin),
         hardware=(
-            summarise_hardware(folder, recording, traced.unavailable_counters)
+            summarise_hardware(
+                folder, replace(recording, batch_readings=readings), traced.unavailable_counters
+            )
             if job.level.includes(TraceLevel.HARDWARE)
             else None
         ),
@@ -67,7 +76,9 @@ def store_request_trace(
     if drawn:
         requests = requests | {"sample": np.take(drawn, requests["sample"])}
     causes = [failure.cause for failure in client.failures]
-    spans = build_request_spans(requests, causes, _has_one_sample_queries(scenario))
+    one_sample_queries = _has_one_sample_queries(scenario)
+    kept = choose_requests(requests, job.retention, one_sample_queries)
+    spans = build_request_spans(kept.requests, causes, one_sample_queries)
     write_table(folder / layout.TRACE, spans)
     deeper = (TraceLevel.FRAMEWORK, TraceLevel.LIBRARY, TraceLevel.SYSTEM, TraceLevel.HARDWARE)
     why = "the model runs in the server, which can export spans of its own"
@@ -79,7 +90,17 @@ def store_request_trace(
         overhead=None,
         unavailable={level.value: why for level in deeper if job.level.includes(level)},
         scored=job.scored_batches is not None,
+        queries=kept.queries,
+        batches=kept.batches,
+        sampled_batches=kept.sampled_batches,
+        slowest_queries=kept.slowest_queries,
     )
+
+
+def busy_share(batches: dict[str, Array]) -> float:
+    """Return the share of Offline's query in which at least one of these batches was running."""
+    latency_ns = int(batches["end_ns"].max() - batches["issued_ns"].min())
+    return Cover(batches["start_ns"], batches["end_ns"]).length / latency_ns
 
 
 def _has_one_sample_queries(scenario: Scenario) -> bool:
