@@ -9,6 +9,7 @@ from rich.table import Table
 
 from benchmarks.agent_overhead import agents
 from benchmarks.comparisons import compare_controls, compare_planted
+from benchmarks.flight_memory import flight_memory, flight_memory_short
 from benchmarks.harness_overhead import offline, single_stream
 from benchmarks.large_accuracy import large_accuracy
 from benchmarks.layer_tracing import layer_tracing
@@ -29,6 +30,7 @@ BENCHMARKS = {
         *(start_up, single_stream, offline, server_peak, agents),
         *(layer_tracing, operator_tracing, million_spans),
         *(log_scoring, show_scaling, large_accuracy, server_memory),
+        *(flight_memory, flight_memory_short),
         *(compare_controls, compare_planted, peak_rate),
     )
 }

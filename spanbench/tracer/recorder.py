@@ -277,7 +277,8 @@ class Recorder:
             parts += [(NO_BATCH, each.thread, _packed(each.events)) for each in self._buffers]
         parts += [(NO_BATCH, thread, _packed(events)) for thread, events in self._setup.items()]
         counts = [len(events) // (_INT_BYTES * EVENT_WIDTH) for *_, events in parts]
-        owner, thread = (np.repeat(_column(part[n] for part in parts), counts) for n in (0, 1))
+        owner = np.repeat(_column(part[0] for part in parts), counts)
+        thread = np.repeat(_column(part[1] for part in parts), counts)
         own = _table([events for *_, events in parts], EVENT_WIDTH)
         own = np.column_stack([own, thread, np.zeros_like(thread)])
         own[:, 1:3] += wall_clock_offset_ns()

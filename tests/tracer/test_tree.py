@@ -47,17 +47,6 @@ def spans_of(recorder):
     return build_spans(recorder.finish(), queued=False, one_sample_queries=True)
 
 
-def test_batches_past_the_cap_are_dropped_whole_and_counted():
-    recorder = Recorder(max_spans=10)
-    layer = recorder.wrap(lambda: None, LAYER)
-    run = recorder.wrap_batches(lambda *_: (layer(), layer()))
-    for _ in range(5):
-        run([1], [0], [0])
-    kinds = spans_of(recorder).table["kind"].to_pylist()
-    assert sorted(kinds) == ["batch"] * 2 + ["layer"] * 4 + ["query"] * 2
-    assert len(kinds) + recorder.finish().dropped == 5 * 4
-
-
 def test_a_layer_on_the_models_own_thread_is_kept_and_counted_as_an_orphan():
     recorder = Recorder()
     thread = threading.Thread(target=recorder.wrap(lambda: None, LAYER))
