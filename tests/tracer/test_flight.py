@@ -93,7 +93,9 @@ def test_a_query_of_several_batches_is_kept_or_left_out_whole(monkeypatch):
         issued_ns = flown.now_ns
         for size in (3, 3, 2):
             # No batch of query 40 is the slowest, but together they are.
-            flown.batch(500 if query == 40 else 100 + 200 * (size == 2) * (query % 4), issued_ns, size)
+            flown.batch(
+                500 if query == 40 else 100 + 200 * (size == 2) * (query % 4), issued_ns, size
+            )
     parts = Counter(row["query.number"] for row in rows(flown.table(), "query"))
     assert (set(parts.values()), parts[40], len(parts) in (10, 11)) == ({3}, 3, True)
     assert flown.recording.counts["queries"] == 100
@@ -160,7 +162,10 @@ def test_a_served_models_trace_has_the_same_selection(per_query, tmp_path):
             issued_ns = 10**6 * (number + 1)
             end_ns = issued_ns + (9000 if number in slow else 100)
             times = {"issued_ns": issued_ns, "sent_ns": issued_ns + 1, "answered_ns": end_ns}
-            requests.add(**times, end_ns=end_ns, trace_low=number, failure=int(number == 499))
+            unused = dict.fromkeys(("first_token_ns", "last_token_ns", "sample"), 0)
+            unused |= {"input_tokens": -1, "output_tokens": -1}
+            ids, failure = (0, number, 1), int(number == 499)
+            requests.add(**times, **unused, end_ns=end_ns, span_ids=ids, failure=failure)
     requests.write(tmp_path / "timings")
     retention = Retention(20, MANY_SPANS, slowest=3, samples_per_query=per_query)
     kept = choose_requests(read_requests(tmp_path / "timings", 0), retention, per_query == 1)

@@ -15,7 +15,9 @@ LEVELS = {"layer": "framework", "op": "library", "launch": "system", "kernel": "
 def one_query():
     kernel = span("kernel", "gemm", 20_000, 90_000)
     product = op("mm", 10_000, 15_000, launch(11_000, 12_000, kernel))
-    model = layer("net", 2000, 98_000, layer("fc", 5000, 50_000, product, op("add", 20_000, 45_000)))
+    model = layer(
+        "net", 2000, 98_000, layer("fc", 5000, 50_000, product, op("add", 20_000, 45_000))
+    )
     return batch("a" * 32, {0: 0}, 1000, 100_000, predict(1000, 99_000, model))
 
 
