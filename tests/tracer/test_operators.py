@@ -191,13 +191,14 @@ def test_a_compiled_graph_stays_whole_and_shows_its_fused_kernels():
 
 
 @pytest.mark.full
-def test_a_capture_is_kept_below_the_profilers_cap_and_says_so():
+def test_a_pass_too_long_for_the_profiler_runs_whole_and_every_kept_batch_has_its_operators():
     asked = {"backend": "onnxruntime", "trace_level": "library"}
-    run = spanbench.run("digits-mlp", duration=0.1, trace_queries=10**6, **asked)
+    run = spanbench.run("digits-mlp", duration=0.1, trace_queries=120_000, **asked)
     kinds = Counter(run.spans()["kind"].to_pylist())
     assert (run.trace.dropped, run.trace.orphans, kinds["op"] % kinds["batch"]) == (0, 0, 0)
-    assert 299_000 < kinds["op"] <= 300_000
-    assert f"{kinds['batch']:,}" in run.notes[-1]
+    assert run.trace.queries == 120_000
+    assert run.trace.queries * kinds["op"] / kinds["batch"] > 300_000
+    assert kinds["load"] == 2
 
 
 def test_a_missing_private_api_costs_the_level_and_not_the_run(monkeypatch, tmp_path):

@@ -1,13 +1,28 @@
 import time
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 import spanbench
+from spanbench.analysis.views.registry import RunViews
 from tests.span_tree import Tree
 from tests.support import brief, factory, logged, torch_factory
 
 pytestmark = pytest.mark.slow
+
+LATE_STALL = """
+import itertools, time, spanbench
+def make():
+    calls = itertools.count(1)
+    def model(x):
+        if next(calls) % 1000 == 0:
+            with spanbench.block("stall"):
+                time.sleep(0.03)
+        return x
+    return model
+"""
+NAP = "import time\ndef make(): return lambda x: time.sleep(0.00005) or x"
 
 
 @pytest.mark.parametrize("scenario", ["Server", "Offline"])
@@ -99,3 +114,39 @@ def test_tracing_the_scored_pass_is_marked_and_unavailable_levels_are_listed():
         {"load samples": ["preprocess"] * 9},
     ]
     assert all(before_ns < span["start_ns"] < time.time_ns() for span in tree.spans)
+
+
+def test_every_stall_of_a_long_pass_is_kept_beside_the_uniform_sample(tmp_path):
+    (tmp_path / "late.py").write_text(LATE_STALL)
+    (tmp_path / "user.conf").write_text("min_query_count = 30000\nmin_duration = 0")
+    run = spanbench.run(
+        f"{tmp_path}/late.py:make", inputs="x:4:float32", count=1, trace_level="model",
+        user_conf=tmp_path / "user.conf",
+    )  # fmt: skip
+    views = RunViews(run)
+    sample, everything = views.tree, views.tree_with_slowest
+    assert 2000 < run.trace.queries <= logged(run.folder)["result_query_count"]
+    assert sample.is_kind("query").sum() == run.trace.sampled_batches == 2000
+    assert 2000 < everything.is_kind("query").sum() <= 2200
+    # The model counts its own calls, and stalls in every thousandth.
+    numbers = everything.attribute("query.number")[everything.nearest(everything.is_kind("query"))]
+    stalled = np.sort(numbers[everything.name.among("stall")])
+    assert set(np.diff(stalled)) == {1000}
+    assert (stalled[0] < 1000, stalled[-1] >= run.trace.queries - 1000) == (True, True)
+    assert "2,000 of" in views.table("block").source
+
+
+def test_the_stages_of_a_sampled_offline_query_add_up_without_a_false_wait(tmp_path):
+    (tmp_path / "user.conf").write_text("min_query_count = 8000\nmin_duration = 0")
+    (tmp_path / "nap.py").write_text(NAP)
+    run = spanbench.run(
+        f"{tmp_path}/nap.py:make", inputs="x:4:float32", count=1, scenario="Offline",
+        max_batch_size=1, trace_level="model", trace_scored=True, user_conf=tmp_path / "user.conf",
+    )  # fmt: skip
+    assert (run.trace.queries, run.trace.batches, run.trace.sampled_batches) == (1, 8000, 2000)
+    waiting, *stages = RunViews(run).table("stage").rows
+    batches = run.batches().to_pydict()
+    busy_ns = sum(batches["end_ns"]) - sum(batches["start_ns"])
+    idle = 1 - busy_ns / (batches["end_ns"][-1] - batches["issued_ns"][0])
+    assert waiting["share"] == pytest.approx(idle, abs=0.01)
+    assert waiting["share"] + sum(row["share"] or 0 for row in stages) == pytest.approx(1)

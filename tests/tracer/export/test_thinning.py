@@ -48,7 +48,7 @@ def test_the_command_counts_what_it_left_out(cli, tmp_path):
     done = cli(*to_file, "--min-span-us", 20)
     events = json.loads(Path("t.json").read_text())["traceEvents"]
     assert sum(event["ph"] == "X" for event in events) == 7
-    assert "3 of the trace's 10 spans" in done.stdout
+    assert "3 of the trace's 10 spans" in done.out
 
 
 @pytest.mark.parametrize(
