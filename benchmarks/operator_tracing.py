@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -53,15 +53,25 @@ def operator_tracing() -> list[Row]:
         tracing.discard_warm_up()
 
     @contextmanager
-    def profiled(**more: bool) -> Iterator[Callable[[], object]]:
-        with torch.profiler.profile(record_shapes=True, **more):
+    def profiled(**settings: bool) -> Iterator[Callable[[], object]]:
+        with torch.profiler.profile(**settings):
             yield partial(agent.predict, batch)
 
-    everything = partial(profiled, with_flops=True, profile_memory=True)
+    def untraced() -> AbstractContextManager[Callable[[], object]]:
+        return nullcontext(partial(agent.predict, batch))
+
+    with torch.profiler.profile() as one_call:
+        agent.predict(batch)
+    events = f"{len(one_call.events()):,} operators"
+    shapes = partial(profiled, record_shapes=True)
+    everything = partial(shapes, with_flops=True, profile_memory=True)
     over = partial(measure_overhead, budget_ns=BUDGET_NS)
+    # The rows after the first two split its ratio: times alone, then shapes, then our own part.
     return [
-        Row("spanbench over untraced", "", over_untraced),
-        Row("torch.profiler with shapes, again (A/A)", "", over(partial(profiled), profiled)),
-        Row("with FLOPs and memory too, over shapes", "", over(everything, profiled)),
-        Row("spanbench over torch.profiler with shapes", "", over(ours, profiled), at_most=1.05),
+        Row("spanbench over untraced", "", over_untraced, at_most=1.2),
+        Row("torch.profiler with shapes, again (A/A)", "", over(partial(shapes), shapes)),
+        Row("torch.profiler with times alone, over untraced", events, over(profiled, untraced)),
+        Row("with shapes, over times alone", "", over(shapes, profiled)),
+        Row("spanbench over torch.profiler with shapes", "", over(ours, shapes), at_most=1.05),
+        Row("with FLOPs and memory too, over shapes", "", over(everything, shapes)),
     ]

@@ -30,7 +30,8 @@ class Queries:
     part_weight: Floats
     """The share of the batch's time that adds to the query's latency.
 
-    It is below 1 only if several workers ran parts of the query at once.
+    It is below 1 only if several workers ran parts of the query at once. It is above 1 only if
+    the batch stands for others of Offline's that the trace left out.
     """
 
     @property
@@ -78,6 +79,11 @@ def find_queries(tree: SpanTree) -> Queries:
         served_ns = shared(query, tree.start_ns[spans], tree.end_ns[spans])
     by_length = np.lexsort((tree.duration_ns[spans], query))
     latency_ns = (done_ns - issued_ns).astype(np.float64)
+    if tree.result.trace and (busy_share := tree.result.trace.busy_share):
+        # Offline's sampled batches stand for those that were left out, which were no wait.
+        served_ns = (
+            served_ns * busy_share * ratios(latency_ns, sums(query, served_ns, len(first)))[query]
+        )
     return Queries(
         batches=batches,
         issued_ns=issued_ns,

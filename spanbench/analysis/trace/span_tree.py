@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from spanbench.analysis.trace.columns import Attributes, Labels
 from spanbench.analysis.trace.intervals import Floats, Ints, Mask, gaps, shared, sums
+from spanbench.analysis.trace.uniform_sample import uniform_sample
 from spanbench.conf.choices import TraceLevel
 from spanbench.errors import InputError, one_line
 from spanbench.store import layout
@@ -63,13 +64,14 @@ class SpanTree:
         self._generations = _generations(self.parent)
 
     @classmethod
-    def open(cls, run: Run) -> Self:
+    def open(cls, run: Run, with_slowest: bool = False) -> Self:
+        """Read the run's uniform sample, and if asked, also its slowest queries."""
         path = run.folder / layout.TRACE
         if run.trace is None:
             raise unavailable(run, "spans", TraceLevel.LIBRARY)
         table = read_table(path, _USED, _REPEATING)
         try:
-            tree = cls(table, run)
+            tree = cls(table if with_slowest else uniform_sample(table), run)
         except (pa.ArrowException, KeyError, ValueError) as error:
             raise InputError(f"{path} is damaged: {one_line(error)}") from None
         del table
@@ -83,7 +85,7 @@ class SpanTree:
     def on_accelerator(self) -> bool:
         """Whether the model ran off the CPU, so that the host's spans only launch the work."""
         device = str(setting(self.result, "device") or "cpu")
-        return not device.startswith("cpu") or bool(self.is_kind(*GPU_WORK).any())
+        return not device.startswith(("cpu", "remote")) or bool(self.is_kind(*GPU_WORK).any())
 
     def nearest(self, chosen: Mask) -> Ints:
         """For each span, return itself if chosen, else its nearest chosen ancestor.

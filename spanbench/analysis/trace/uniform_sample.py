@@ -4,8 +4,6 @@ import numpy as np
 import pyarrow as pa
 
 from spanbench.analysis.trace.columns import ABSENT, Attributes, Labels
-from spanbench.analysis.trace.span_tree import SpanTree
-from spanbench.store.result import Result
 from spanbench.tracer.recording import KEPT_AS_SLOWEST
 
 
@@ -16,8 +14,3 @@ def uniform_sample(table: pa.Table) -> pa.Table:
         return table
     trace = Labels.of(table["trace_id"]).codes
     return table.filter(pa.array(~np.isin(trace, trace[marked])))
-
-
-class UniformSample(SpanTree):
-    def __init__(self, table: pa.Table, result: Result) -> None:
-        super().__init__(uniform_sample(table), result)

@@ -7,7 +7,6 @@ from pkgutil import iter_modules
 from spanbench.analysis import views as package
 from spanbench.analysis.table import Table
 from spanbench.analysis.trace.span_tree import SpanTree
-from spanbench.analysis.trace.uniform_sample import UniformSample
 from spanbench.analysis.views.base import View, ViewRequest
 from spanbench.errors import InputError, unknown_name
 from spanbench.store.run_folder import Run
@@ -113,7 +112,7 @@ class RunViews:
 
     def _open(self, with_slowest: bool) -> SpanTree | InputError:
         try:
-            return (SpanTree if with_slowest else UniformSample).open(self.run)
+            return SpanTree.open(self.run, with_slowest)
         except InputError as error:
             return error
 
