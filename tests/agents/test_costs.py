@@ -117,6 +117,31 @@ def test_pytorch_counts_attention_look_ups_and_views_and_leaves_a_sort_unknown()
     assert "aten::sort" in unknown(on_pytorch(row.sort))
 
 
+def test_pytorch_counts_recurrent_layers_and_products_of_narrow_types():
+    import torch
+
+    lstm, steps = torch.nn.LSTM(6, 5).eval(), torch.ones(4, 2, 6)
+    assert sum(values(on_pytorch(lambda: lstm(steps)), "op.flops")) == 2 * 4 * 2 * 20 * (6 + 5)
+    half, whole = torch.ones(32, 32, dtype=torch.bfloat16), torch.ones(32, 32, dtype=torch.int8)
+    found = on_pytorch(lambda: (half @ half, torch._int_mm(whole, whole)))
+    assert values(found, "op.dtype") == ["bfloat16", "int8"]
+    assert values(found, "op.bytes") == [1024 * (2 + 2 + 2), 1024 * (1 + 1 + 4)]
+
+
+def test_on_a_gpu_pytorchs_own_switches_say_which_products_are_tf32(request, monkeypatch):
+    import torch
+
+    from spanbench.agents.operator_costs import Cost
+    from spanbench.agents.pytorch.cost_rules import on_gpu
+
+    cost = Cost(8, 8, "float32")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    for allowed, expected in ((True, ["tf32", "float32"]), (False, ["float32", "tf32"])):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        torch.set_float32_matmul_precision("highest" if allowed else "high")
+        assert [on_gpu(cost, name).dtype for name in ("aten::convolution", "aten::mm")] == expected
+
+
 def test_onnxruntime_does_not_count_the_channels_that_it_pads():
     nodes = [
         ("Conv", ["x", "w0"], ["a"]),

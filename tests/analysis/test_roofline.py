@@ -133,6 +133,15 @@ def test_on_a_gpu_the_time_is_that_of_the_kernels():
         roofline(("fc", 1, product(1e6)), device="cuda:0")
 
 
+def test_a_copy_from_the_host_is_not_held_to_the_gpus_bandwidth():
+    def copied(direction):
+        copy = launch(1, 2, span("memcpy", "copy", MS, 3 * MS, memcpy_direction=direction))
+        spans = traced(predict(0, 3 * MS, op("copy_", 0, 9, copy, op_bytes=10 * MB)), device="cuda")
+        return cells(table(spans, "roofline"), "bound", "of_limit")["copy_"]
+
+    assert (copied("DtoD"), copied("HtoD")) == (("memory", 0.5), (None, None))
+
+
 def test_with_no_roof_the_counts_remain_and_with_no_counts_the_view_is_refused():
     found = roofline(("fc", 1, product(8e6)), roof=None)
     assert cells(found, "flops", "bound", "of_limit") == {"fc": (8e6, None, None)}

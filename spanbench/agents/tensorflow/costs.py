@@ -83,7 +83,7 @@ class GraphCosts:
 def _is_view(kind: str, read: Sequence[Any], written: Sequence[Any]) -> bool:
     """Return whether an operator that usually copies has passed on its input's own memory."""
     if not re.fullmatch(
-        r"Transpose|Cast|(Strided)?Slice|SplitV?|Unpack|Pack|Tile|BroadcastTo", kind
+        r"Transpose|Cast|(Strided)?Slice|SplitV?|Unpack|Pack|Tile|BroadcastTo|Pad", kind
     ):
         return False
     addresses = {each.allocation_description.ptr for each in read} - {0}

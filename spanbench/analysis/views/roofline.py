@@ -14,7 +14,7 @@ from spanbench.analysis.views.base import View, ViewRequest, from_trace
 from spanbench.conf.choices import TraceLevel
 from spanbench.tracer.tree import NO_PARENT
 
-_TOO_SMALL_NS = 2_000
+_TOO_SMALL_NS = 1_000
 """Work that needs less than this is lost in the fixed cost of running any operator."""
 _FIXED_CPU_NS, _FIXED_GPU_NS = 10_000, 3_000
 """A larger operator is allowed this much for its dispatch, or for its kernel's start."""
@@ -49,7 +49,10 @@ class _Work:
             )
         if tree.on_accelerator and not tree.device_ns.any():
             raise unavailable(tree.result, "GPU kernels", TraceLevel.SYSTEM)
-        self.counted: Mask = tree.outermost(operators & (moved > 0))
+        # A copy between the host and a GPU is limited by their link, which is not measured.
+        crossing = tree.text_attribute("memcpy.direction").among("HtoD", "DtoH")
+        crosses = tree.with_descendants(crossing.astype(float)) > 0
+        self.counted: Mask = tree.outermost(operators & (moved > 0) & ~crosses)
         self.flops: Floats = np.nan_to_num(tree.attribute("op.flops")) * self.counted
         self.bytes: Floats = np.nan_to_num(moved) * self.counted
         # All the time inside an operator that has a count belongs to that operator.

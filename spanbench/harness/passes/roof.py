@@ -47,7 +47,7 @@ def measure_roof(job: RoofJob, connection: SupervisorConnection) -> RoofReading:
     for dtype in job.dtypes:
         if probe := own if dtype in by_backend else general:
             products[dtype] = _products(probe, dtype)
-    sizes = [largest_bytes >> shift for shift in (12, 10, 8, 6, 4, 3, 2, 0)]
+    sizes = [largest_bytes >> shift for shift in (12, 10, 8, 6, 4, 3, 2, 1, 0)]
     flops_per_s = {dtype: 0.0 for dtype, workloads in products.items() if workloads}
     bytes_per_s = dict.fromkeys(sizes, 0.0)
     for _ in range(_ROUNDS):
