@@ -147,6 +147,17 @@ Workload = tuple[Callable[[], object], int]
 """A call that returns when its work is done, and the FLOPs or bytes of that work."""
 
 
+def queued(work: Callable[[], Any], amount: int, wait: Callable[[Any], object]) -> Workload:
+    """Return a GPU's work eight times in a row, which hides the time to start and to wait."""
+
+    def call() -> None:
+        for _ in range(7):
+            work()
+        wait(work())
+
+    return call, 8 * amount
+
+
 class RoofProbe(Protocol):
     def product(self, side: int, dtype: str) -> Workload:
         """Return a product of square matrices. Raise any error if the type is not supported."""

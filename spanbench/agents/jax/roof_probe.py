@@ -1,13 +1,13 @@
 """The work that shows a device's peak FLOP/s and bandwidth through JAX."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from spanbench.agents.base import Workload
+from spanbench.agents.base import Workload, queued
 from spanbench.agents.devices import confine_to_cores
 
 
@@ -32,8 +32,13 @@ class JaxProbe:
         def multiply(left: Any, right: Any) -> Any:
             return jnp.matmul(left, right, precision=precision, preferred_element_type=result)
 
-        return lambda: multiply(matrix, matrix).block_until_ready(), 2 * side**3
+        return self._waited_for(lambda: multiply(matrix, matrix), 2 * side**3)
 
     def streams(self, size_bytes: int) -> Sequence[Workload]:
         values = jnp.ones(size_bytes // 8, "float32", device=self._device)
-        return [(lambda: jnp.negative(values).block_until_ready(), size_bytes)]
+        return [self._waited_for(lambda: jnp.negative(values), size_bytes)]
+
+    def _waited_for(self, work: Callable[[], Any], amount: int) -> Workload:
+        if self._device.platform == "cpu":
+            return lambda: work().block_until_ready(), amount
+        return queued(work, amount, jax.block_until_ready)

@@ -35,7 +35,7 @@ _ONLY_WRITES = ("copy_", "fill_", "zero_")
 _NO_WORK = re.compile(
     r"(new_)?empty(_like|_strided)?|resize_|_unsafe_view|_local_scalar_dense|set_|record_stream"
     r"|(as_strided|detach|squeeze|unsqueeze|transpose|t)_|unsafe_split|zeros|ones|full"
-    r"|(zeros|ones|full)_like|new_(zeros|ones|full)|stack|_to_copy|clone|repeat"
+    r"|(zeros|ones|full)_like|new_(zeros|ones|full)|scalar_tensor|stack|_to_copy|clone|repeat"
 )
 _STREAMS = re.compile(
     r"(native|cudnn)_(batch|layer|group)_norm|_native_batch_norm_legit\w*|_fused_rms_norm"

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from spanbench.agents.base import Workload
+from spanbench.agents.base import Workload, queued
 
-_GPU_REPEATS = 8
-"""A GPU is given the work this many times in a row, which hides the wait for it to start."""
 _READ_BYTES = 256 << 20
 
 
@@ -40,10 +38,5 @@ class PyTorchProbe:
     def _waited_for(self, work: Callable[[], object], amount: int) -> Workload:
         if self._device.type == "cpu":
             return work, amount
-
-        def call() -> None:
-            for _ in range(_GPU_REPEATS):
-                work()
-            getattr(torch, self._device.type).synchronize(self._device)
-
-        return call, _GPU_REPEATS * amount
+        accelerator = getattr(torch, self._device.type)
+        return queued(work, amount, lambda _: accelerator.synchronize(self._device))

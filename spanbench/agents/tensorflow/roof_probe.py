@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from spanbench.agents.base import Workload
+from spanbench.agents.base import Workload, queued
 from spanbench.agents.tensorflow.framework import tf
 
 
@@ -19,17 +19,18 @@ class TensorFlowProbe:
             tf.config.experimental.enable_tensor_float_32_execution(dtype == "tf32")
             return tf.matmul(matrix, matrix)
 
-        return self._waited_for(multiply), 2 * side**3
+        return self._waited_for(multiply, 2 * side**3)
 
     def streams(self, size_bytes: int) -> Sequence[Workload]:
         with tf.device(self._device):
             values = tf.ones(size_bytes // 8)
-        return [(self._waited_for(lambda: tf.negative(values)), size_bytes)]
+        return [self._waited_for(lambda: tf.negative(values), size_bytes)]
 
-    def _waited_for(self, work: Callable[[], object]) -> Callable[[], None]:
-        def call() -> None:
+    def _waited_for(self, work: Callable[[], object], amount: int) -> Workload:
+        def placed() -> object:
             with tf.device(self._device):
-                work()
-            tf.test.experimental.sync_devices()
+                return work()
 
-        return call
+        if "CPU" in self._device:
+            return placed, amount
+        return queued(placed, amount, lambda _: tf.test.experimental.sync_devices())

@@ -8,7 +8,7 @@ from spanbench.analysis.trace.intervals import Floats
 from spanbench.analysis.trace.span_tree import GPU_WORK, SpanTree
 from spanbench.tracer.tree import NO_PARENT
 
-NOTE = "FLOPs cover only the operators that the framework counts, which excludes fused attention."
+NOTE = "FLOPs count convolutions and matrix products. --by roofline says what is uncounted."
 
 
 @dataclass(frozen=True)
