@@ -7,6 +7,7 @@ Its KServe model, `/v2/models/mock`, doubles its first input. A token of a promp
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
 import select
@@ -56,7 +57,10 @@ class Behaviour:
     """Without this, binary tensors get a 500, as they do from MLServer."""
     metrics: bool = True
     fault: str = ""
-    """One of `FAULTS`. `cut` drops the connection, and `ended_early` ends the body properly."""
+    """One of `FAULTS`, or several with commas, which take turns.
+
+    `cut` drops the connection, and `ended_early` ends the body properly but too soon.
+    """
     fault_after: int = 0
     """This many inference requests succeed before the first fault."""
     fault_every: int = 1
@@ -158,7 +162,7 @@ class Server:
         self.slots = asyncio.Semaphore(behaviour.slots) if behaviour.slots else nullcontext()
         self.inferences = self.in_flight = 0
         self.prefixes, self.transports = set(), set()
-        self.listener = None
+        self.faults, self.listener = itertools.cycle(behaviour.fault.split(",")), None
         closing = CHAT.closing(usage_of(1, behaviour.tokens), done=True)
         self.instant_answer = CHAT.opening + CHAT.words(1) * behaviour.tokens + closing
 
@@ -217,7 +221,7 @@ class Server:
         self.inferences += 1
         past = self.inferences - behaviour.fault_after
         is_due = past > 0 and past % behaviour.fault_every == 0
-        entry["fault"] = fault = behaviour.fault if is_due else ""
+        entry["fault"] = fault = next(self.faults) if is_due else ""
         if fault in ("429", "500"):
             return transport.write(reply(int(fault), error(int(fault), "The mock failed.")))
         if fault == "redirect":
@@ -397,12 +401,13 @@ def main():
         kind = (
             {"type": int, "nargs": "?", "const": 1} if field.type is bool else {"type": field.type}
         )
-        choices = ("", *FAULTS) if field.name == "fault" else None
         flag = f"--{field.name.replace('_', '-')}"
-        parser.add_argument(flag, default=field.default, choices=choices, **kind)
+        parser.add_argument(flag, default=field.default, **kind)
     options = vars(parser.parse_args())
     port, log = options.pop("port"), options.pop("log")
     behaviour = Behaviour(**options)
+    if not set(behaviour.fault.split(",")) <= {"", *FAULTS}:
+        parser.error(f"the faults are {', '.join(FAULTS)}")
     loop = (
         uvloop.new_event_loop() if behaviour.instant else asyncio.SelectorEventLoop(ExactSelector())
     )
