@@ -16,6 +16,7 @@ from benchmarks.layer_tracing import layer_tracing
 from benchmarks.log_scoring import log_scoring
 from benchmarks.operator_tracing import operator_tracing
 from benchmarks.peak_rate import peak_rate
+from benchmarks.served_peers import served_agreement, served_requests, served_tokens
 from benchmarks.server_limits import server_memory, server_peak
 from benchmarks.show_scaling import show_scaling
 from benchmarks.span_volume import million_spans
@@ -32,6 +33,7 @@ BENCHMARKS = {
         *(log_scoring, show_scaling, large_accuracy, server_memory),
         *(flight_memory, flight_memory_short),
         *(compare_controls, compare_planted, peak_rate),
+        *(served_agreement, served_requests, served_tokens),
     )
 }
 
