@@ -124,8 +124,8 @@ $(VENV)/smollm2.gguf: tools/write_gguf.py | $(VENV)/kserve/.done
 	$(VENV)/kserve/bin/python $< HuggingFaceTB/SmolLM2-135M-Instruct $@.partial
 	@mv $@.partial $@
 
-# uv leaves out bytecode. Without it, a peer's many processes could each compile it in a timed run.
-$(VENV)/guidellm/.done $(VENV)/aiperf/.done: export UV_COMPILE_BYTECODE := 1
+# uv leaves out bytecode. Without it these start slowly, and a peer could compile in a timed run.
+$(TORCH_ENVIRONMENTS) $(VENV)/aiperf/.done: export UV_COMPILE_BYTECODE := 1
 
 # Each Python server and load generator has its own environment, because their pins conflict.
 $(PLAIN_ENVIRONMENTS): $(VENV)/%/.done: tools/%-requirements.txt | $(BIN)/uv

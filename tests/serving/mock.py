@@ -48,6 +48,8 @@ class Behaviour:
     usage: bool = True
     done: bool = True
     reject_ignore_eos: bool = False
+    closes_after_stream: bool = False
+    """Like llama-server, close the connection just after each stream, without saying so."""
     prefix_cache: bool = False
     api_key: str = ""
     models: str = "mock"
@@ -286,7 +288,11 @@ class Server:
                 if entry["fault"]:
                     return await self.break_stream(transport, entry["fault"])
         wants_usage = behaviour.usage and body.get("stream_options", {}).get("include_usage")
-        return transport.write(chunks.closing(usage if wants_usage else None, behaviour.done))
+        transport.write(chunks.closing(usage if wants_usage else None, behaviour.done))
+        if behaviour.closes_after_stream:
+            transport.pause_reading()
+            asyncio.get_running_loop().call_later(0.01, transport.close)
+        return None
 
     async def break_stream(self, transport, fault):
         if fault == "stream_error":

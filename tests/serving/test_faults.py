@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -75,6 +76,13 @@ def test_a_server_that_goes_away_during_the_pass(cli):
     assert performance["latency_ns"]["min"] >= 50e6
 
 
+@pytest.mark.xfail(reason="The next request takes the connection that is about to close.")
+def test_a_server_that_closes_the_connection_after_each_stream_has_not_failed(cli):
+    with mock_server(first_token_ms=20, closes_after_stream=True) as mock:
+        done, result = run(cli, mock.openai, "--concurrency 2 --duration 0.5 --output-tokens 2")
+    assert (done.status, result["performance"]["errors"]) == (0, {})
+
+
 @pytest.mark.parametrize("fault", ["stream_error", pytest.param("stall", marks=pytest.mark.full)])
 def test_a_run_with_no_success_fails_and_has_no_figures(cli, fault):
     with mock_server(fault=fault) as mock:
@@ -85,8 +93,10 @@ def test_a_run_with_no_success_fails_and_has_no_figures(cli, fault):
 
 @pytest.mark.full
 def test_a_failure_in_the_accuracy_pass_gives_no_score(cli):
-    with mock_server(metadata_inputs=False, fault="500", fault_after=100, fault_every=50) as mock:
-        done, result = run(cli, mock.kserve, "--dataset digits --mode accuracy")
+    np.savez("data.npz", x=np.ones((200, 4), np.float32), labels=np.zeros(200, np.int64))
+    with mock_server(fault="500", fault_after=100, fault_every=50) as mock:
+        flags = "--dataset arrays --data-dir data.npz --mode accuracy"
+        done, result = run(cli, mock.kserve, flags)
     assert (done.status, result["status"], result["accuracy"]) == (1, "failed", None)
     assert "http_500" in done.error
 
