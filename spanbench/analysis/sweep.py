@@ -35,7 +35,7 @@ _BOUNDED_FIGURES = {
 _WORKLOAD_KEYS = (
     LENGTH,
     *names_with(Role.CHANGES_WORKLOAD),
-    *(OPTION + name for name in ("max_input_tokens", "min_new_tokens", "max_new_tokens")),
+    *(OPTION + name for name in ("model", "max_input_tokens", "min_new_tokens", "max_new_tokens")),
 )
 
 

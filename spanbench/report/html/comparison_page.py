@@ -1,5 +1,6 @@
 """The page of a comparison."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from spanbench.report.findings import comparison as words
@@ -25,6 +26,7 @@ from spanbench.report.tables.comparison import (
 from spanbench.report.wording import Notice
 from spanbench.store.comparison import Comparison, load_comparison
 
+_RATIO_PX = 40
 _VERDICT_COLOURS = {"faster": GOOD, "slower": BAD, "inconclusive": NEUTRAL}
 
 
@@ -36,7 +38,7 @@ def comparison_page(folder: Path) -> Page:
     settings: list[Block | None] = [differences_table(comparison), Facts("Environment", facts)]
     sections = [
         Section("Verdict", notices),
-        Section("Side by side", [contenders_table(comparison)]),
+        Section("Side by side", _side_by_side(comparison)),
         Section("Confidence", _certainty(comparison), words.method(comparison)),
         Section("Blocks", _blocks(comparison)),
         Section("Settings and environment", list(filter(None, settings))),
@@ -54,6 +56,17 @@ def comparison_page(folder: Path) -> Page:
     )
 
 
+def _side_by_side(comparison: Comparison) -> list[Block]:
+    """Give the token figures a table of their own, so that the verdict needs no scrolling."""
+    table = contenders_table(comparison)
+    label = table.columns[0].key
+    tokens = [row for row in table.rows if "token" in row[label].lower()]
+    others = replace(table, rows=[row for row in table.rows if row not in tokens])
+    return (
+        [others, replace(table, name="tokens", title="Tokens", rows=tokens)] if tokens else [others]
+    )
+
+
 def _certainty(comparison: Comparison) -> list[Block]:
     if not comparison.pairs:
         return []
@@ -63,7 +76,7 @@ def _certainty(comparison: Comparison) -> list[Block]:
 
 def _ratios(comparison: Comparison) -> Chart:
     ratios = [
-        (f"{pair.candidate}, {figure.name}" if len(pair.figures) > 1 else pair.candidate, figure)
+        (f"{pair.candidate}\n{figure.name}" if len(pair.figures) > 1 else pair.candidate, figure)
         for pair in comparison.pairs
         if pair.baseline == comparison.baseline
         for figure in (*words.figures_of(comparison, pair), *pair.token_figures)
@@ -93,14 +106,15 @@ def _ratios(comparison: Comparison) -> Chart:
         "xaxis": axis(f"time relative to {comparison.baseline}", range=[0, 1.1 * widest]),
         "yaxis": {
             "tickvals": list(range(len(ratios))),
-            "ticktext": [shortened(name) for name, _ in ratios],
+            "ticktext": ["\n".join(map(shortened, name.split("\n"))) for name, _ in ratios],
             "range": [len(ratios) - 0.5, -0.5],
             "zeroline": False,
         },
         "shapes": [reference_line("x", 1, NEUTRAL)],
     }
     note = "Left of the line is faster. A 95% interval that crosses the line is inconclusive."
-    return Chart("Time ratio", traces, layout, note, half_width=True)
+    height_px = max(Chart.height_px, _RATIO_PX * (len(ratios) + 2))
+    return Chart("Time ratio", traces, layout, note, height_px, half_width=True)
 
 
 def _rounds(comparison: Comparison) -> Chart:
