@@ -26,7 +26,6 @@ NOT_POSSIBLE = "not_possible"
 CLOSE_SHARE = 0.1
 """Figures this close cannot be told apart from a single run of each cell."""
 TOP_OPERATORS = 5
-_LOAD_KEYS = ("concurrency", "qps")
 _BOUNDED_FIGURES = {
     "max_ttft_ms": "first_token_p99_ns",
     "max_tpot_ms": "per_output_token_p99_ns",
@@ -239,7 +238,9 @@ def load_key(state: SweepState) -> str | None:
     """Return the key that varies the load, if one does. Offline's `qps` is only an estimate."""
     if "scenario" in state.axes or state.settings.get("scenario") == Scenario.OFFLINE:
         return None
-    return next((key for key in _LOAD_KEYS if key in state.axes), None)
+    if "concurrency" in state.axes:
+        return "concurrency"
+    return "qps" if len(state.axes.get("qps", ())) > 1 else None
 
 
 def open_sweep(folder: Path) -> SweepResults:
