@@ -42,7 +42,7 @@ class DatasetRequest:
     served_text: bool = False
     """The model is behind a server that takes text, so a sample is one string and not token ids.
 
-    The string is the JSON of a text or of a list of chat messages, with `UNIQUE_MARK` in it once.
+    The string is the JSON of a text or of a list of chat messages, for `with_opening` to complete.
     If the model generates, `respond` gets each answer's UTF-8 bytes as a row of its first output.
     """
 

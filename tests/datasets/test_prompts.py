@@ -11,7 +11,7 @@ from spanbench.conf.tasks import Generation
 from spanbench.datasets.base import DatasetRequest
 from spanbench.datasets.language.cnn import CnnDailyMail
 from spanbench.datasets.language.own_text import OwnText
-from spanbench.datasets.language.unique_words import UNIQUE_MARK, WORDS, unique_words
+from spanbench.datasets.language.unique_words import UNIQUE_MARK, WORDS, with_opening
 from spanbench.datasets.synthetic import Synthetic
 from spanbench.errors import InputError
 from tests.accuracy_logs import scored, write_log
@@ -28,10 +28,10 @@ def opened(kind, data=None, served=False, generation=UNCUT, **request):
     return kind(DatasetRequest(data, served_text=served, generation=generation, **request))
 
 
-def sent(dataset, index=0, opening=""):
+def sent(dataset, index=0, opening=None):
     (sample,) = dataset.load(index)
-    assert (sample.shape, sample.dtype, sample.item().count(UNIQUE_MARK)) == ((), object, 1)
-    return json.loads(sample.item().replace(UNIQUE_MARK, opening))
+    assert (sample.shape, sample.dtype) == ((), object)
+    return json.loads(with_opening(sample.item(), opening))
 
 
 def ids(dataset, index=0):
@@ -65,7 +65,7 @@ def test_synthetic_prompts_have_the_exact_length_and_are_the_same_when_served(si
     prompts = [ids(local, index) for index in range(20)]
     assert {local.load(index)[0].shape for index in range(20)} == {(length,)}
     for index, prompt in enumerate(prompts):
-        assert tokenizer.encode(sent(served, index, unique_words(index))).ids == prompt
+        assert tokenizer.encode(sent(served, index)).ids == prompt
     assert len({tuple(prompt[: shared or 0]) for prompt in prompts}) == 1
     assert len({tuple(prompt[: (shared or 0) + 1]) for prompt in prompts}) > 1
     assert any("may differ" in note for note in served.notes) == (size == 60)

@@ -19,14 +19,13 @@ from spanbench.agents.served.exchange import REMOTE_DEVICE, UNKNOWN, Exchange, R
 from spanbench.conf.option_values import switch
 from spanbench.datasets.base import Array
 from spanbench.datasets.language.text import load_tokenizer
-from spanbench.datasets.language.unique_words import UNIQUE_MARK, unique_words
+from spanbench.datasets.language.unique_words import unique_words, with_opening
 from spanbench.errors import InputError, unknown_name
 from spanbench.models.artifact import Artifact
 from spanbench.models.urls import API_PATHS, EMBEDDINGS, TEXT_API, split_api
 from spanbench.store.cache import fingerprint
 
 _KEY_VARIABLES = ("OPENAI_API_KEY",)
-_MARK = UNIQUE_MARK.encode()
 _CACHED_BODIES = 20_000
 _OPTIONAL_FIELDS = {
     "min_tokens": "",
@@ -93,11 +92,11 @@ class OpenAiAgent:
         samples = inputs[0].tolist()
         if self._api == EMBEDDINGS:
             texts = [self._text(sample, exchange) for sample in samples]
-            body = self._with_fields(input=texts)
+            body = self._with_fields(input=texts).encode()
             read = partial(_read_embeddings, len(texts), exchange)
             return [await self.client.send(self._url, body, read, exchange)]
         (sample,) = samples
-        body = self._body_of(sample).replace(_MARK, self._opening(exchange).encode(), 1)
+        body = with_opening(self._body_of(sample), self._opening(exchange)).encode()
         text = await self.client.send(self._url, body, partial(read_stream, exchange), exchange)
         if exchange.output_tokens == UNKNOWN:
             self._count_tokens(text, exchange)
@@ -126,15 +125,14 @@ class OpenAiAgent:
             self.negotiated["extra"] = orjson.dumps(self._extra).decode()
             self._body_of.cache_clear()
 
-    def _opening(self, exchange: Exchange) -> str:
+    def _opening(self, exchange: Exchange) -> str | None:
         is_unique = exchange.is_unique and not self._reuses_prompts
-        return unique_words(next(self._serials)) if is_unique else ""
+        return unique_words(next(self._serials)) if is_unique else None
 
     def _text(self, sample: str, exchange: Exchange) -> str:
-        text = self._plain(orjson.loads(sample))
-        return text.replace(UNIQUE_MARK, self._opening(exchange), 1)
+        return with_opening(self._plain(orjson.loads(sample)), self._opening(exchange))
 
-    def _encode(self, sample: str) -> bytes:
+    def _encode(self, sample: str) -> str:
         prompt = orjson.loads(sample)
         if self._api != "chat":
             return self._with_fields(prompt=self._plain(prompt))
@@ -148,9 +146,10 @@ class OpenAiAgent:
             raise InputError(f"the {self._api} API takes no chat messages; use --option api=chat")
         return prompt
 
-    def _with_fields(self, **prompt: object) -> bytes:
+    def _with_fields(self, **prompt: object) -> str:
         fields = prompt | self._own_fields | self._extra
-        return orjson.dumps({name: value for name, value in fields.items() if value is not None})
+        sent = {name: value for name, value in fields.items() if value is not None}
+        return orjson.dumps(sent).decode()
 
     def _count_tokens(self, text: str, exchange: Exchange) -> None:
         if self._tokenizer:

@@ -33,6 +33,8 @@ class Prompt:
     """This follows `text`. If `truncate` is "input", it is kept when the prompt is cut."""
     mark_at: int = 0
     """The place in `text` for the words that make a request to a server unique."""
+    own_words: str = ""
+    """These stand in that place when a request need not be unique."""
 
 
 class PromptDataset(ABC):
@@ -127,12 +129,13 @@ class PromptDataset(ABC):
         return ids
 
     def _marked(self, index: int) -> str | Messages:
-        """Return what a server is sent, with `UNIQUE_MARK` in it exactly once."""
+        """Return what a server is sent, with the place of the unique words marked."""
         is_chat = not self._is_embedded and self._generation.chat_template is not False
         content = self._content(index, takes_messages=is_chat)
         if isinstance(content, Prompt):
             text = self._cut_text(content, index).replace(UNIQUE_MARK, "")
-            return text[: content.mark_at] + UNIQUE_MARK + text[content.mark_at :]
+            mark = UNIQUE_MARK + (content.own_words and content.own_words + UNIQUE_MARK)
+            return text[: content.mark_at] + mark + text[content.mark_at :]
         first, *others = (
             each | {"content": each["content"].replace(UNIQUE_MARK, "")} for each in content
         )

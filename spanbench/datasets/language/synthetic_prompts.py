@@ -19,7 +19,7 @@ _PREFIX_SEED, _BODY_SEED = range(2)
 class SyntheticPrompts(PromptDataset):
     """Each prompt is any shared prefix, then the unique words, then random words.
 
-    A client writes a served prompt's unique words. In process, they spell the sample's index.
+    Those spell the sample's index, unless a client replaces them to defeat a server's cache.
     """
 
     bucket_tokens = 1
@@ -50,7 +50,11 @@ class SyntheticPrompts(PromptDataset):
         start = self._prefix + unique_words(index)
         text = self._filled(start, self._length, _BODY_SEED, index)
         if self._request.served_text:
-            return Prompt(self._prefix + text[len(start) :], mark_at=len(self._prefix))
+            return Prompt(
+                self._prefix + text[len(start) :],
+                mark_at=len(self._prefix),
+                own_words=unique_words(index),
+            )
         return Prompt(text)
 
     def _filled(self, start: str, length: int, *seed: int) -> str:

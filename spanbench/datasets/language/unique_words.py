@@ -17,3 +17,9 @@ def unique_words(serial: int) -> str:
     """Return words that spell a number, and a space. The first word changes with every number."""
     digits = (serial // len(WORDS) ** place % len(WORDS) for place in range(UNIQUE_WORD_COUNT))
     return "".join(f"{WORDS[digit]} " for digit in digits)
+
+
+def with_opening(marked: str, opening: str | None) -> str:
+    """Put `opening` at the mark. With None, the words between two marks stay, if there are two."""
+    before, *own_words, after = marked.split(UNIQUE_MARK)
+    return before + ("".join(own_words) if opening is None else opening) + after

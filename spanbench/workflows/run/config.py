@@ -26,6 +26,8 @@ def describe_config(
     config |= _from("manifest", _manifest_facts(plan))
     if prepared:
         config |= _from("model", _model_facts(prepared))
+    if settings.is_given("tokenizer"):
+        config["tokenizer"].source = "flag"
     return config | _loadgen_config(settings, loadgen)
 
 
