@@ -205,6 +205,12 @@ class Recorder:
         """Give the kept batches their events from a profiler. No batch may be running."""
         batches = self._flight.kept()
         operators, records = capture.operators, capture.gpu.records if capture.gpu else []
+        # If a source fails in a later test, its level would be left in only a part of the sample.
+        for batch in batches if self._captures else ():
+            if batch.operators and not operators:
+                batch.operators, self._stray_operators = b"", []
+            if batch.gpu and not records:
+                batch.gpu, self._stray_gpu = b"", []
         moments = [(op.thread, op.call_ns or (op.start_ns + op.end_ns) // 2) for op in operators]
         for batch, rows in self._by_batch(batches, moments):
             table = self._packed_operators([operators[row] for row in rows])
@@ -274,7 +280,7 @@ class Recorder:
             for thread, events in (*batch.other_threads, (batch.thread, batch.events))
         ]
         if self._flight.is_whole:
-            parts += [(NO_BATCH, each.thread, _packed(each.events)) for each in self._buffers]
+            parts += [(NO_BATCH, each.thread, _packed(each.events[:])) for each in self._buffers]
         parts += [(NO_BATCH, thread, _packed(events)) for thread, events in self._setup.items()]
         counts = [len(events) // (_INT_BYTES * EVENT_WIDTH) for *_, events in parts]
         owner = np.repeat(_column(part[0] for part in parts), counts)

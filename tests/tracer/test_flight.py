@@ -152,6 +152,9 @@ def test_operators_and_kernels_of_several_captures_follow_their_own_batches(monk
     for kind in ("op", "launch", "kernel"):
         found = [(row["trace_id"], row["name"]) for row in rows(table, kind)]
         assert sorted(found) == sorted(name_of.items())
+    flown.batch(100)
+    flown.recorder.add_capture(Capture([]))
+    assert set(flown.table()["kind"].to_pylist()) == {"query", "batch", "layer"}
 
 
 @pytest.mark.parametrize("per_query", [1, 4])

@@ -113,7 +113,7 @@ class Tracing:
         end_ns = self.recorder.last_batch_end_ns()
         capture = self._profilers.results_between(self._clock_start_ns, end_ns)
         self.recorder.add_capture(capture)
-        self._gpu_origin = self._gpu_origin or self._profilers.describe_gpu(capture)
+        self._gpu_origin = self._profilers.describe_gpu(capture)
 
     def save(self, traced: Traced) -> Traced:
         """Write the recording, and return `traced` with any further levels that are missing."""
