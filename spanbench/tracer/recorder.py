@@ -205,12 +205,8 @@ class Recorder:
         """Give the kept batches their events from a profiler. No batch may be running."""
         batches = self._flight.kept()
         operators, records = capture.operators, capture.gpu.records if capture.gpu else []
-        # If a source fails in a later test, its level would be left in only a part of the sample.
-        for batch in batches if self._captures else ():
-            if batch.operators and not operators:
-                batch.operators, self._stray_operators = b"", []
-            if batch.gpu and not records:
-                batch.gpu, self._stray_gpu = b"", []
+        if self._captures:
+            self._forget_lost_sources(batches, capture)
         moments = [(op.thread, op.call_ns or (op.start_ns + op.end_ns) // 2) for op in operators]
         for batch, rows in self._by_batch(batches, moments):
             table = self._packed_operators([operators[row] for row in rows])
@@ -295,6 +291,17 @@ class Recorder:
             np.concatenate([_table(operators, _OPERATOR_WIDTH), own]),
             np.concatenate([np.repeat([*range(len(batches)), NO_BATCH], counts), owner]),
         )
+
+    def _forget_lost_sources(self, batches: list[Batch], latest: Capture) -> None:
+        """Remove a failed source's earlier events, which would cover only a part of the sample."""
+        if not latest.operators:
+            self._stray_operators = []
+            for batch in batches:
+                batch.operators = b""
+        if not latest.gpu:
+            self._stray_gpu = []
+            for batch in batches:
+                batch.gpu = b""
 
     def _by_batch(
         self, batches: list[Batch], moments: list[Moment]
