@@ -18,6 +18,28 @@ _OFFLINE = (
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 )
+_CLIPPED_LABELS = """() => {
+    const all = (selector, within) => [...within.querySelectorAll(selector)];
+    const box = (element) => element.getBoundingClientRect();
+    const overlap = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+        && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 3;
+    const found = all('td, th, td > span, dd, .stats strong, h3', document)
+        .filter((each) => each.offsetParent && each.scrollWidth > each.clientWidth + 1);
+    for (const chart of all('.chart', document).filter((each) => each.offsetParent)) {
+        const frame = box(chart);
+        const texts = all('text', chart).filter((text) => text.textContent && box(text).width
+            && !text.closest('.hoverlayer') && getComputedStyle(text).opacity !== '0');
+        const boxes = texts.map(box);
+        const toolbars = all('.modebar', chart).map(box);
+        found.push(...texts.filter((_, at) => {
+            const own = boxes[at];
+            return own.left < frame.left - 1 || own.right > frame.right + 1
+                || own.top < frame.top - 1 || own.bottom > frame.bottom + 1
+                || [...toolbars, ...boxes.slice(at + 1)].some((other) => overlap(own, other));
+        }));
+    }
+    return found.map((each) => each.textContent);
+}"""
 
 
 @contextmanager
@@ -44,6 +66,7 @@ class OpenPage:
             viewport={"width": width, "height": 900},
             color_scheme="dark" if dark else "light",
             offline=True,
+            has_touch=width == NARROW,
         )
         page.set_default_timeout(120_000)
 
@@ -100,6 +123,10 @@ class OpenPage:
     @property
     def scrolls_sideways(self):
         return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+    def clipped_labels(self):
+        """The visible labels and cells that are cut off by their box, or overlap a neighbour."""
+        return self.page.evaluate(_CLIPPED_LABELS)
 
     def screenshot(self, path):
         self.page.screenshot(path=path, full_page=True)

@@ -1,5 +1,7 @@
 """A table whose columns have units. The terminal, JSON, CSV and HTML all print the same one."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -61,6 +63,8 @@ class Table:
     notes: Sequence[str] = ()
     omitted: int = 0
     """The number of rows that `top` removed."""
+    sortable: bool = True
+    """This is false if each row has its own unit, so that a column's cells have no order."""
 
     def figure(self, key: str) -> Any:
         """Return a figure's value, or None if there is no such figure."""
@@ -88,7 +92,7 @@ class Table:
         descending = direction == "desc" if direction else column.unit is not Unit.TEXT
         measured = [row for row in self.rows if row.get(column.key) is not None]
         blank = [row for row in self.rows if row.get(column.key) is None]
-        measured.sort(key=lambda row: row[column.key], reverse=descending)
+        measured.sort(key=lambda row: sort_key(row[column.key]), reverse=descending)
         return replace(self, rows=measured + blank)
 
     def top(self, count: int | None) -> Self:
@@ -107,6 +111,18 @@ class Table:
                 return spellings[name]
         keys = [column.key for column in self.columns]
         raise InputError(f"--sort: {unknown_name('column', name, keys)}")
+
+
+def sort_key(cell: Cell) -> tuple[float, list[str | tuple[int, str]]]:
+    """Order cells by value: 0.25 before 0.5, any number before text, and `a.2` before `a.10`."""
+    if isinstance(cell, int | float):
+        return cell, []
+    text = cell or ""
+    if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text):
+        return float(text), []
+    # Text and digits alternate, so two keys have the same type at each place.
+    parts = re.split("0*([0-9]+)", text.casefold())
+    return math.inf, [(len(part), part) if at % 2 else part for at, part in enumerate(parts)]
 
 
 def rows_from(**columns: Any) -> list[Row]:

@@ -1,6 +1,11 @@
 """Format numbers with their units, for people to read."""
 
+import json
+
 from spanbench.analysis.table import Cell, Unit
+
+_UNITS_OF_NAMES = {"_bytes": Unit.BYTES, "_ns": Unit.NS, "_latency": Unit.NS}
+"""LoadGen's bounds on tokens, such as `ttft_latency`, are in ns."""
 
 
 def significant(value: float) -> str:
@@ -41,6 +46,18 @@ def percent(share: float) -> str:
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def setting_text(name: str, value: object) -> str:
+    """Format the value of a setting or a fact, in the unit that its name ends with, if any."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={setting_text(key, item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(setting_text(name, item) for item in value)
+    for ending, unit in _UNITS_OF_NAMES.items():
+        if name.endswith(ending) and isinstance(value, int | float):
+            return format_cell(value, unit)
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def format_cell(value: Cell, unit: Unit) -> str:

@@ -16,8 +16,8 @@ from spanbench.report.html.run_page import run_page
 from spanbench.report.html.run_sections.latency import MAX_POINTS
 from spanbench.report.html.run_sections.timeline import MAX_HOST_SPANS
 from spanbench.store import layout
-from spanbench.store.result import Setting
-from spanbench.store.tables import write_table
+from spanbench.store.result import Client, Setting, Tokens
+from spanbench.store.tables import read_table, write_table
 from spanbench.workflows.report import write_report
 from tests.analysis.traces import EPOCH_NS, batch, launch, layer, op, predict, served, span, stored
 from tests.browser import NARROW, WIDE
@@ -42,6 +42,10 @@ def titled(run, start):
 
     blocks = inside(block for section in run_page(run).sections for block in section.blocks)
     return next(b for b in blocks if isinstance(b, Chart | Table) and b.title.startswith(start))
+
+
+def stats(run):
+    return {stat.label: stat for stat in run_page(run).sections[0].blocks[0].stats}
 
 
 def bars(chart):
@@ -103,8 +107,8 @@ def test_the_timelines_are_of_the_median_and_the_slowest_query(tmp_path):
     costs_ms = [5, 9, 70, 3, 8]
     roots = served(range(0, 500 * MS, 100 * MS), lambda n, _: {"a": MS, "b": costs_ms[n] * MS})
     run = stored(tmp_path / "run", *roots)
-    assert bars(titled(run, "Median query"))["b"][:2] == (1, 8)
-    slowest = titled(run, "Slowest query")
+    assert bars(titled(run, "Median traced query"))["b"][:2] == (1, 8)
+    slowest = titled(run, "Slowest traced query")
     assert bars(slowest)["b"][:2] == (1, 70)
     assert "t2" in slowest.note
 
@@ -125,6 +129,8 @@ def test_a_timeline_stacks_what_nests_and_gives_each_stream_a_row(tmp_path):
     assert drawn["k1"][:2] == (3, 6)
     rows = [drawn[name][2] for name in ("predict", "outer", "inner", "mm", "k1", "k2")]
     assert rows == sorted(set(rows))
+    tooltips = dict(pair for trace in chart.traces for pair in trace["customdata"])
+    assert "launched by mm" in tooltips["k1"]
     assert chart.layout["yaxis"]["ticktext"][-2:] == ["GPU 0 stream 7", "GPU 0 stream 8"]
 
 
@@ -133,7 +139,7 @@ def test_a_huge_query_keeps_its_longest_spans_and_says_what_it_left_out(tmp_path
     work = predict(0, 20 * MS, *many, op("long", 10 * MS, 20 * MS))
     run = stored(tmp_path / "run", *batch("t", {0: 0}, 0, 20 * MS, work))
 
-    chart = titled(run, "The batch")
+    chart = titled(run, "The traced batch")
     assert len(bars(chart)) == MAX_HOST_SPANS
     assert "long" in bars(chart)
     assert re.search(f"{10_003 - MAX_HOST_SPANS:,} spans.*500 ns", chart.note)
@@ -146,6 +152,75 @@ def test_efficiency_plots_time_against_achieved_flops(tmp_path):
     run = stored(tmp_path / "run", predict(0, 10 * MS, slow, quick))
     (points,) = titled(run, "Operator efficiency").traces
     assert (points["x"], points["y"]) == ([8, 2], pytest.approx([2, 50]))
+
+
+def test_a_kernel_lists_every_operator_that_launched_it_by_time(tmp_path):
+    def launching(name, start, kernel_ms):
+        kernel = span("kernel", "gemm", start, start + kernel_ms * MS, gpu_device=0, gpu_stream=7)
+        return op(name, start, start + MS, launch(start, start + MS, kernel))
+
+    work = launching("mm", 0, 1), op("linear", 4 * MS, 6 * MS, launching("addmm", 4 * MS, 3))
+    run = stored(tmp_path / "run", predict(0, 10 * MS, *work))
+    assert titled(run, "GPU time by kernel").rows[0]["operators"] == "addmm, mm"
+    by_operator = titled(run, "GPU time by operator").rows
+    assert {row["name"]: row["total_ns"] for row in by_operator} == {"addmm": 3 * MS, "mm": MS}
+
+
+def test_a_server_run_shows_every_query_and_the_rate_that_it_was_offered(real_run):
+    run = with_batches(real_run, "Server", [0], [4 * MS], [10 * MS])
+    batches = read_table(run.folder / layout.BATCHES).drop(["size"]).append_column("size", [[3]])
+    write_table(run.folder / layout.BATCHES, batches)
+    arrivals = pa.table({"issued_ns": EPOCH_NS + MS * np.array([0, 1, 3])})
+    write_table(run.folder / layout.ARRIVALS, arrivals)
+    run.config["qps"] = Setting(value=4400, source="calibration")
+    run.config["loadgen.server_target_latency_percentile"] = Setting(value=0.99, source="rules")
+    run.performance.value = 2900
+    run.performance.latency_ns["mean"] = (26 / 3 + 5) * MS
+
+    assert titled(run, "Latency over time").traces[0]["y"].tolist() == [10, 9, 7]
+    assert "adds 5.00 ms" in titled(run, "Latency distribution").note
+    score = stats(run)["Server score"]
+    assert score.value == "2,900 queries/s"
+    assert score.detail.startswith("offered 4,400, a default rate")
+
+
+def test_a_served_run_shows_tokens_failures_and_the_client_but_no_memory(real_run):
+    def spread(ms):
+        return {"min": ms * MS, "p50": 2 * ms * MS, "p90": 3 * ms * MS} | dict.fromkeys(
+            ("p99", "max"), 4 * ms * MS
+        )
+
+    run = with_batches(real_run, "Concurrent", [0], [0], [MS])
+    given = {"source": {"url": "http://127.0.0.1:1/v1"}, "concurrency": 2, "max_ttft_ms": 100}
+    run.config |= {name: Setting(value=value, source="flag") for name, value in given.items()}
+    requests = {"issued_ns": [EPOCH_NS, EPOCH_NS + 500 * MS], "error": [None, "http_429"]}
+    write_table(run.folder / layout.REQUESTS, pa.table(requests))
+    performance = run.performance
+    performance.tokens = Tokens(
+        per_second=9, first_token_ns=spread(20), per_output_token_ns=spread(3)
+    )
+    performance.errors, performance.goodput_per_second = {"http_429": 1}, 7.5
+    performance.client = Client(lag_ns={}, busy_share=0.97, was_the_limit=True)
+
+    shown = {label: (stat.value, stat.detail) for label, stat in stats(run).items()}
+    assert shown["Median time to first token"] == ("40.0 ms", "p99 80.0 ms")
+    assert shown["Median time per token"] == ("6.00 ms", "p99 12.0 ms")
+    assert shown["Goodput"] == ("7.50 requests/s", "within 100 ms to the first token")
+    assert shown["Failed requests"] == ("1", "1 http_429")
+    assert shown["Client"] == ("was the limit", "busy 97% of the time")
+    assert titled(run, "Time to first token").layout["shapes"][0]["y0"] == 100
+    assert titled(run, "Latency over time").traces[-1]["x"].tolist() == [0.5]
+    sections = {section.title: section for section in run_page(run).sections}
+    assert "Peak memory" not in shown
+    assert not sections["Memory"].blocks
+
+
+def test_the_page_has_no_raw_sizes_and_no_count_of_stray_spans(real_run):
+    real_run.config["source"] = Setting(value={"size_bytes": 102_482_854}, source="model")
+    real_run.trace.orphans = 1
+    text = render_page(run_page(real_run)).replace("<wbr>", "")
+    assert "size_bytes=102 MB" in text
+    assert "1 span " not in text
 
 
 def test_an_invalid_run_says_so_first(real_run):
@@ -195,6 +270,7 @@ def test_every_tab_of_two_runs_draws_offline(real_run, cli, open_page, dark, wid
             tab.click()
             opened.wait_until_drawn()
             assert opened.page.locator(".chart:visible:empty").count() == 0
+            assert opened.clipped_labels() == []
     assert not opened.scrolls_sideways
 
 
@@ -204,14 +280,22 @@ def test_a_gpu_timeline_zooms_in_to_name_its_kernels(cli, open_page):
     assert cli("import", trace, "--out", "run").status == 0
     assert cli("report", "run").status == 0
     opened = open_page("run/report.html")
-    assert "no FLOP" in opened.page.locator("main").inner_text()
+    for useless in ("Efficiency", "unknown", "Versions", "--group"):
+        assert useless not in opened.text
+    assert opened.clipped_labels() == []
+    # In the file, the External id of each of these kernels leads to this operator.
+    launchers = {
+        row["Kernel"][:16]: row["Launched by"] for row in opened.rows("GPU time by kernel")
+    }
+    assert launchers["flash_fwd_kernel"] == "aten::_flash_attention_forward"
+    assert launchers["sm90_xmma_gemm_b"] == "aten::addmm"
 
     timeline = opened.page.locator("section", has=opened.page.locator("h2:text-is('Timeline')"))
     chart = timeline.locator(".chart:visible")
     assert any(re.match(r"GPU \d+ stream", t) for t in chart.locator(".ytick").all_text_contents())
 
     def labels():
-        return set(chart.locator(".bartext").all_text_contents())
+        return set(chart.locator(".textpoint").all_text_contents())
 
     def visible_length():
         return chart.evaluate("chart => chart.layout.xaxis.range[1] - chart.layout.xaxis.range[0]")
@@ -226,3 +310,9 @@ def test_a_gpu_timeline_zooms_in_to_name_its_kernels(cli, open_page):
     opened.page.wait_for_timeout(100)
     assert visible_length() < length / 20
     assert labels() - before
+    enclosing = chart.locator(".textpoint", has_text=re.compile("^BertEncoder_0$")).bounding_box()
+    assert box["x"] < enclosing["x"] < box["x"] + 200
+
+    zoomed = visible_length()
+    opened.page.get_by_role("button", name="Zoom out").click()
+    assert visible_length() == pytest.approx(2.5 * zoomed)

@@ -95,7 +95,9 @@ def performance_lines(result: Result, performance: Performance) -> Iterator[Summ
                 yield SummaryLine(label, _percentiles(times_ns))
     if rates:
         yield SummaryLine("Throughput", ", ".join(rates))
-    if (goodput := performance.goodput_per_second) is not None and _bounds(result, given=True):
+    if (goodput := performance.goodput_per_second) is not None and describe_bounds(
+        result, given=True
+    ):
         yield SummaryLine("Goodput", f"{significant(goodput)} requests/s within every bound")
     if tokens and tokens.mean_output:
         yield SummaryLine("Tokens", describe_token_counts(tokens))
@@ -137,9 +139,13 @@ def describe_token_counts(tokens: Tokens) -> str:
     return f"{', '.join(counts)} on average{_COUNTERS[tokens.counted_by]}"
 
 
-def _client_lines(client: Client) -> Iterator[SummaryLine]:
+def describe_client(client: Client) -> str:
     lag = f", p99 lag {duration_ns(client.lag_ns['p99'])}" if client.lag_ns else ""
-    yield SummaryLine("Client", f"busy {client.busy_share:.0%} of the time{lag}")
+    return f"busy {client.busy_share:.0%} of the time{lag}"
+
+
+def _client_lines(client: Client) -> Iterator[SummaryLine]:
+    yield SummaryLine("Client", describe_client(client))
     if client.was_the_limit:
         limit = (
             "the client was the limit, so the server may be faster than these figures say; "
@@ -148,7 +154,7 @@ def _client_lines(client: Client) -> Iterator[SummaryLine]:
         yield SummaryLine("", limit, "warn")
 
 
-def _bounds(result: Result, given: bool = False) -> list[str]:
+def describe_bounds(result: Result, given: bool = False) -> list[str]:
     """Describe the bounds on a request, or with `given` only those that the user chose."""
     names = {"max_latency_ms": "", "max_ttft_ms": " to the first token", "max_tpot_ms": " a token"}
     return [
@@ -168,22 +174,23 @@ def headline(result: Result, performance: Performance) -> tuple[str, str]:
     if performance.value is None:
         return "no score", "requests failed" if performance.errors else "too few queries"
     if scenario == "Concurrent":
-        bound = f"; p99 bound {', '.join(bounds)}" if (bounds := _bounds(result)) else ""
+        bound = f"; p99 bound {', '.join(bounds)}" if (bounds := describe_bounds(result)) else ""
         in_flight = f"{setting(result, 'concurrency'):,} in flight{bound}"
         return f"{significant(performance.value)} requests/s", in_flight
     if scenario == "Offline":
         return f"{significant(performance.value)} samples/s", ""
     percentile = f"p{100 * setting(result, _PERCENTILE_FIELDS[scenario]):.6g}"
     if scenario == "Server":
-        bound = ", ".join(_bounds(result)) or "on tokens only"
-        rate = "a default rate, not the peak"
+        bound = ", ".join(describe_bounds(result)) or "on tokens only"
+        offered = significant(setting(result, "qps"))
+        # A run that fell behind completes fewer queries than it is offered.
+        rate = f"offered {offered}, a default rate and not the peak"
         if performance.peak_qps:
             rate = f"confirms the peak of {significant(performance.peak_qps)}"
             if any(map(busiest_cores, _searches(result))):
                 rate += ", which may be too low because the machine was busy"
         elif (qps := result.config["qps"]).source != "calibration":
-            verb = "asked for" if qps.by_user else "tried"
-            rate = f"{verb} {significant(setting(result, 'qps'))}"
+            rate = f"{'asked for' if qps.by_user else 'offered'} {offered}"
         return f"{significant(performance.value)} queries/s", f"{rate}; {percentile} bound {bound}"
     if not performance.metric.startswith("early_stopping"):
         return duration_ns(performance.value), "p90 latency, to the last token"

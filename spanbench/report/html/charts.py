@@ -4,7 +4,6 @@ import base64
 import gzip
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,14 +17,18 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 from numpy.typing import ArrayLike
 
+from spanbench.report.html.labels import short_labels
+
 SERIES = tuple(f"var(--series-{number})" for number in range(1, 9))
 GOOD, BAD, NEUTRAL = "var(--good)", "var(--bad)", "var(--neutral)"
 TEXT, CARD = "var(--text)", "var(--card)"
 
 _TEMPLATES = ("hovertemplate", "texttemplate")
-_LABEL_CHARACTERS = 34
-_WIDE_LABEL_CHARACTERS, _NARROW_LABEL_CHARACTERS = 60, 24
+LABEL_CHARACTERS = 34
+"""This many fit in a legend or on an axis, even on a phone."""
+_WIDE_LABEL_CHARACTERS, _NARROW_LABEL_CHARACTERS = 64, 44
 _BAR_PX, _AXES_PX = 22, 90
+_NARROW_BAR_PX, _NARROW_LABEL_PX = 12, 22
 _GZIP_LEVEL = 4
 """Level 9 would take four times as long, and save only 5%."""
 
@@ -38,6 +41,9 @@ class Chart:
 
     The exceptions are `hovertemplate` and `texttemplate`, which hold Plotly's markup. Pass a user's
     text to them only through `customdata` or `text`.
+
+    The page's script reads two keys of `layout["meta"]`. `narrow` has the settings that replace
+    the layout's in a narrow chart. `isTimeline` writes each bar's `hovertext` on its visible part.
     """
 
     title: str
@@ -110,30 +116,57 @@ def bar_chart(
         }
         for name, values in series.items()
     ]
+    bars_in_row = 1 if stacked else len(series)
     layout = {
-        "meta": {"narrowLabels": [shortened(each, _NARROW_LABEL_CHARACTERS) for each in labels]},
+        "meta": {"narrow": _labels_above_bars(labels, bars_in_row, _extent(series, stacked))},
         "barmode": "relative" if stacked else "group",
         "showlegend": len(series) > 1,
         "xaxis": axis(unit),
         "yaxis": {
             "tickvals": places,
-            "ticktext": [shortened(label, _WIDE_LABEL_CHARACTERS) for label in labels],
+            "ticktext": short_labels(labels, _WIDE_LABEL_CHARACTERS),
             "ticklabelstandoff": 6,
             "range": [len(labels) - 0.5, -0.5],
             "showgrid": False,
             "zeroline": False,
         },
     }
-    height_px = _AXES_PX + _BAR_PX * max(3, len(labels) * (1 if stacked else len(series)))
+    height_px = _AXES_PX + _BAR_PX * max(3, len(labels) * bars_in_row)
     return Chart(title, traces, layout, note, height_px)
 
 
-def shortened(label: str, most: int = _LABEL_CHARACTERS) -> str:
-    """Shorten a label. A layer's path keeps its end, and any other label keeps both ends."""
-    if len(label) <= most:
-        return label
-    head = 0 if re.fullmatch(r"[\w-]+(\.[\w-]+)+", label) else most // 2
-    return f"{label[:head]}…{label[head + 1 - most :]}"
+def _extent(series: Mapping[str, Sequence[float | None]], stacked: bool) -> list[float]:
+    """Return the range of an axis that holds every bar."""
+    values = np.nan_to_num(np.array(list(series.values()), dtype=float))
+    if stacked:
+        values = np.array([np.minimum(values, 0).sum(axis=0), np.maximum(values, 0).sum(axis=0)])
+    return [1.05 * values.min(initial=0), 1.05 * values.max(initial=0)]
+
+
+def _labels_above_bars(
+    labels: Sequence[str], bars_in_row: int, extent: list[float]
+) -> dict[str, Any]:
+    """Return the layout for a phone, where a label needs the chart's whole width."""
+    row_px = _NARROW_LABEL_PX + _NARROW_BAR_PX * bars_in_row
+    gap = _NARROW_LABEL_PX / row_px
+    return {
+        "height": _AXES_PX + row_px * len(labels),
+        "bargap": gap,
+        # Left to itself, Plotly would widen the range until the bars start after the labels.
+        "xaxis": {"range": extent, "showgrid": False, "zeroline": False},
+        "yaxis": {
+            "tickvals": [place - 0.5 + gap / 10 for place in range(len(labels))],
+            "ticktext": short_labels(labels, _NARROW_LABEL_CHARACTERS),
+            "ticklabelposition": "inside",
+            "ticklabelstandoff": 0,
+            "ticklabeloverflow": "allow",
+            "range": [len(labels) - 0.5, -0.5 - gap / 2],
+        },
+    }
+
+
+def shortened(label: str) -> str:
+    return short_labels([label], LABEL_CHARACTERS)[0]
 
 
 @cache

@@ -13,12 +13,10 @@ function sortBy(header) {
   const descending = order ? order === "ascending" : numeric;
   all("th", header.parentNode).forEach((each) => each.removeAttribute("aria-sort"));
   header.setAttribute("aria-sort", descending ? "descending" : "ascending");
-  const cell = (row) => row.cells[header.cellIndex];
-  const compare = numeric
-    ? (a, b) => cell(a).dataset.value - cell(b).dataset.value
-    : (a, b) => cell(a).textContent.localeCompare(cell(b).textContent, "en", { numeric: true });
-  // What was not measured is neither large nor small, so it stays last.
-  const missing = (row) => numeric && !("value" in cell(row).dataset);
+  // The page gives each cell the rank of its value in the column. A blank cell stays last.
+  const rank = (row) => row.cells[header.cellIndex].dataset.rank;
+  const compare = (a, b) => rank(a) - rank(b);
+  const missing = (row) => rank(row) === undefined;
   const rows = [...body.rows];
   const measured = rows.filter((row) => !missing(row));
   measured.sort((a, b) => (descending ? compare(b, a) : compare(a, b)));
@@ -28,8 +26,14 @@ function sortBy(header) {
 function filterBy(input) {
   const wanted = input.value.toLowerCase();
   for (const row of all("tbody tr", input.closest(".card"))) {
-    row.hidden = !row.textContent.toLowerCase().includes(wanted);
+    const texts = [row.textContent, ...all(".cut", row).map((name) => name.title)];
+    row.hidden = !texts.some((text) => text.toLowerCase().includes(wanted));
   }
+}
+
+/** Switch between a shortened name and the whole one, because a phone cannot hover. */
+function toggleName(name) {
+  [name.textContent, name.title] = [name.title, name.textContent];
 }
 
 // Charts
@@ -61,6 +65,7 @@ function template() {
     gridcolor: "var(--line)",
     linecolor: "var(--line)",
     zerolinecolor: "var(--line)",
+    ticklabelstandoff: 3,
     title: { standoff: 8 },
   };
   return {
@@ -74,53 +79,120 @@ function template() {
       yaxis: axis,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
       modebar: { bgcolor: "var(--card)", color: "var(--neutral)", activecolor: "var(--text)" },
-      hoverlabel: {
-        align: "left",
-        bgcolor: "var(--card)",
-        bordercolor: "var(--neutral)",
-        font: { color: "var(--text)" },
-      },
+      hoverlabel: { namelength: -1 },
     },
   };
 }
 
 const NARROW_PIXELS = 640;
-const AXIS_PIXELS = 100;
-const CHARACTER_PIXELS = 5;
+const LABEL_FONT_PIXELS = 11;
+const LEAST_CUT_LABEL_PIXELS = 110;
 const CONFIG = {
   displaylogo: false,
   modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
-  responsive: true,
   showTips: false,
 };
+/** On a phone or a tablet, a swipe across a chart has to scroll the page. */
+const isHandheld = matchMedia(`(max-width: ${NARROW_PIXELS}px), (pointer: coarse)`);
 
-/** Keep only the labels that fit, because Plotly is slow to measure thousands of them. */
-function fittingLabels(chart, trace, [from, to]) {
-  const pixelsPerUnit = (chart.clientWidth - AXIS_PIXELS) / (to - from);
-  return trace.hovertext.map((label, bar) => {
-    const visible = Math.min(trace.base[bar] + trace.x[bar], to) - Math.max(trace.base[bar], from);
-    return visible * pixelsPerUnit > CHARACTER_PIXELS * label.length ? label : "";
-  });
+const ruler = document.createElement("canvas").getContext("2d");
+ruler.font = `${LABEL_FONT_PIXELS}px ${getComputedStyle(document.body).fontFamily}`;
+
+/** Return the label, without its middle if need be, or "" if there is no room for it. */
+function fitted(label, pixels) {
+  const fits = (text) => pixels > 6 && ruler.measureText(text).width + 6 <= pixels;
+  if (fits(label)) return label;
+  if (pixels < LEAST_CUT_LABEL_PIXELS) return "";
+  for (let half = label.length >> 1; half > 0; half--) {
+    const cut = `${label.slice(0, half)}…${label.slice(-half)}`;
+    if (fits(cut)) return cut;
+  }
+  return "";
 }
 
-function relabel(chart) {
-  const text = chart.data.map((trace) => fittingLabels(chart, trace, chart.layout.xaxis.range));
-  return Plotly.restyle(chart, { text });
+/** Label each bar where its visible part starts, so that enclosing spans keep their names. */
+function labelTimeline(chart) {
+  const [from, to] = chart.layout.xaxis.range;
+  const pixelsPerUnit = chart.querySelector(".nsewdrag").getAttribute("width") / (to - from);
+  const labels = { x: [], y: [], text: [] };
+  for (const bars of chart.data.slice(0, -1)) {
+    bars.hovertext.forEach((label, bar) => {
+      const start = Math.max(bars.base[bar], from);
+      const end = Math.min(bars.base[bar] + bars.x[bar], to);
+      const text = fitted(unescaped(label), (end - start) * pixelsPerUnit);
+      if (!text) return;
+      labels.x.push(start + 3 / pixelsPerUnit);
+      labels.y.push(bars.y[bar]);
+      labels.text.push(escaped(text));
+    });
+  }
+  const { x, y, text } = labels;
+  return Plotly.restyle(chart, { x: [x], y: [y], text: [text] }, chart.data.length - 1);
+}
+
+const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+const unescaped = (text) =>
+  text.replaceAll("&lt;", "<").replaceAll("&gt;", ">").replaceAll("&amp;", "&");
+
+function zoomTimeline(button) {
+  const chart = button.closest("figure").querySelector(".chart");
+  const { range, maxallowed: whole } = chart.layout.xaxis;
+  const [from, to] = range;
+  const length = Math.min(whole, (to - from) * button.dataset.scale);
+  const middle = (from + to) / 2 + (to - from) * button.dataset.shift;
+  const start = Math.max(0, Math.min(middle - length / 2, whole - length));
+  Plotly.relayout(chart, { "xaxis.range": [start, start + length] });
+}
+
+const tooltip = document.getElementById("tooltip");
+const hideTooltip = () => (tooltip.hidden = true);
+
+function showTooltip(chart, { clientX, clientY }) {
+  const lines = all(".hovertext text", chart).flatMap((text) => {
+    const parts = all(".line", text);
+    return parts.length ? parts : [text];
+  });
+  tooltip.replaceChildren(
+    ...lines.map((line) => {
+      const shown = document.createElement("p");
+      shown.textContent = line.textContent.replaceAll("\u200b", "");
+      if (line.querySelector("[style*=bold]")) shown.style.fontWeight = "bold";
+      return shown;
+    }),
+  );
+  tooltip.hidden = !lines.length;
+  const { offsetWidth: width, offsetHeight: height } = tooltip;
+  const top = clientY + 16 + height < innerHeight ? clientY + 16 : clientY - 16 - height;
+  tooltip.style.left = `${Math.max(8, Math.min(clientX + 12, root.clientWidth - width - 8))}px`;
+  tooltip.style.top = `${Math.max(8, top)}px`;
 }
 
 async function drawChart(chart) {
   const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
-  const { narrowLabels, isTimeline } = layout.meta ?? {};
+  const { narrow, isTimeline } = layout.meta ?? {};
   const isNew = !chart.data;
-  if (narrowLabels && chart.clientWidth < NARROW_PIXELS) layout.yaxis.ticktext = narrowLabels;
+  layout.width = chart.clientWidth;
+  layout.height = chart.wideHeight ??= chart.clientHeight;
+  for (const [key, value] of Object.entries((layout.width < NARROW_PIXELS && narrow) || {})) {
+    layout[key] = typeof value === "object" ? { ...layout[key], ...value } : value;
+  }
+  chart.style.height = `${layout.height}px`;
+  if (isHandheld.matches) layout.dragmode = false;
   if (isTimeline) {
-    const { range } = (chart.layout ?? layout).xaxis;
-    data.forEach((trace) => (trace.text = fittingLabels(chart, trace, range)));
+    const textfont = { size: LABEL_FONT_PIXELS, color: "var(--card)" };
+    data.push({ mode: "text", textposition: "middle right", textfont, hoverinfo: "skip", x: [], y: [] });
   }
   // The revision keeps the reader's zoom through a change of theme.
   const figure = withColours({ data, layout: { template: template(), uirevision: 1, ...layout } });
-  await Plotly.react(chart, figure.data, figure.layout, CONFIG);
-  if (isTimeline && isNew) chart.on("plotly_relayout", () => relabel(chart));
+  const displayModeBar = isHandheld.matches ? false : "hover";
+  await Plotly.react(chart, figure.data, figure.layout, { ...CONFIG, displayModeBar });
+  if (isTimeline) await labelTimeline(chart);
+  if (!isNew) return;
+  for (const hoverOrTap of ["plotly_hover", "plotly_click"]) {
+    chart.on(hoverOrTap, ({ event }) => showTooltip(chart, event));
+  }
+  chart.on("plotly_unhover", hideTooltip);
+  if (isTimeline) chart.on("plotly_relayout", () => labelTimeline(chart));
 }
 
 /** The library is stored compressed, which makes the file less than half the size. */
@@ -165,10 +237,27 @@ function applyTheme() {
 
 all("th button").forEach((button) => (button.onclick = () => sortBy(button.parentNode)));
 all(".table-head input").forEach((input) => (input.oninput = () => filterBy(input)));
+all(".cut").forEach((name) => {
+  // A reader who is selecting the name to copy it does not want it to change.
+  name.onclick = () => getSelection().isCollapsed && toggleName(name);
+  name.onkeydown = ({ key }) => key === "Enter" && toggleName(name);
+});
+all(".zoom button").forEach((button) => (button.onclick = () => zoomTimeline(button)));
 all("[role=tab]").forEach((tab) => (tab.onclick = () => openTab(tab)));
 document.getElementById("theme").onclick = () => {
   root.dataset.theme = isDark() ? "light" : "dark";
   applyTheme();
 };
+addEventListener("scroll", hideTooltip);
+addEventListener("pointerdown", hideTooltip, true);
+// A phone also resizes the page when it hides its address bar, which changes no chart.
+let drawnWidth = innerWidth;
+let redrawing;
+addEventListener("resize", () => {
+  if (innerWidth === drawnWidth) return;
+  drawnWidth = innerWidth;
+  clearTimeout(redrawing);
+  redrawing = setTimeout(drawCharts, 100, document);
+});
 systemIsDark.onchange = applyTheme;
 applyTheme();

@@ -1,8 +1,8 @@
 """A page as data, and its rendering as one HTML file that needs no network."""
 
-import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -10,16 +10,15 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from spanbench.analysis.table import Cell, Table
+from spanbench.analysis.table import Table
 from spanbench.errors import InputError
 from spanbench.report.html.charts import Chart, packed_library
+from spanbench.report.html.table_cells import table_cells
 from spanbench.report.units import counted, format_cell
-from spanbench.report.wording import Notice, Tone
+from spanbench.report.wording import Notice, Tone, without_view_flags
 from spanbench.store.atomic import replacing
 
 MAX_TABLE_ROWS = 300
-MAX_CELL_CHARACTERS = 400
-"""A C++ kernel's name can run to several kB."""
 
 _HERE = Path(__file__).parent
 
@@ -64,7 +63,7 @@ Block = Paragraph | Notice | Stats | Facts | Table | Chart | Tabs
 
 @dataclass(frozen=True)
 class Section:
-    """A titled part of a page. It is left out if it has no blocks."""
+    """A titled part of a page. It is left out if none of its blocks has anything to show."""
 
     title: str
     blocks: Sequence[Block]
@@ -102,7 +101,8 @@ def is_our_page(path: Path) -> bool:
 
 
 def render_page(page: Page) -> str:
-    sections = [section for section in page.sections if section.blocks]
+    sections = [replace(each, blocks=_with_content(each.blocks)) for each in page.sections]
+    sections = [section for section in sections if section.blocks]
     has_charts = any(
         isinstance(block, Chart) for section in sections for block in _nested(section.blocks)
     )
@@ -124,8 +124,29 @@ def _nested(blocks: Sequence[Block]) -> Iterator[Block]:
                 yield from _nested(panel)
 
 
-def _is_number(cell: Cell) -> bool:
-    return isinstance(cell, int | float) and math.isfinite(cell)
+def _with_content(blocks: Sequence[Block]) -> list[Block]:
+    """Leave out the blocks that would be empty cards, and the tabs that would have no others."""
+    kept: list[Block] = []
+    for block in blocks:
+        match block:
+            case Tabs(panels):
+                pruned = {label: _with_content(panel) for label, panel in panels.items()}
+                if filled := {label: panel for label, panel in pruned.items() if panel}:
+                    kept.append(Tabs(filled))
+            case Facts(pairs=[]) | Stats(stats=[]) | Chart(traces=[]) | Paragraph(text=""):
+                pass
+            case Table(rows=[]) if all(figure.value is None for figure in block.figures):
+                pass
+            case _:
+                kept.append(block)
+    return kept
+
+
+def _whole_flags(text: str) -> Markup:
+    """Keep each flag on one line, because a browser would break it at any hyphen."""
+    pieces = re.split(r"(?<!\S)(--[a-z-]{1,24})", text)
+    flag = Markup('<span class="flag">{}</span>')
+    return Markup().join(flag.format(each) if at % 2 else each for at, each in enumerate(pieces))
 
 
 @cache
@@ -137,12 +158,12 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.tests["measured"] = _is_number
+    environment.filters |= {"without_view_flags": without_view_flags, "whole_flags": _whole_flags}
     environment.globals |= {
         "kind_of": lambda block: type(block).__name__,
         "counted": counted,
         "format_cell": format_cell,
         "max_rows": MAX_TABLE_ROWS,
-        "max_characters": MAX_CELL_CHARACTERS,
+        "table_cells": table_cells,
     }
     return environment.get_template("page.html")

@@ -26,6 +26,9 @@ _RUN_COLUMNS = (
     Column("p50_ns", "p50", Unit.NS),
     Column("p99_ns", "p99", Unit.NS),
     Column("samples_per_second", "Samples/s", Unit.NUMBER),
+    Column("tokens_per_second", "Tokens/s", Unit.NUMBER),
+    Column("first_token_p99_ns", "p99 first token", Unit.NS),
+    Column("failed_requests", "Failed requests", Unit.COUNT),
     Column("peak_memory_bytes", "Peak memory", Unit.BYTES),
     Column("accuracy", "Accuracy"),
 )
@@ -60,6 +63,7 @@ def _sections(run: Run) -> list[Section]:
         *_unless_damaged("Passes", lambda: part_sections(run)),
         *_unless_damaged("Gradients", lambda: [gradient_section(views)]),
         latency.latency_section(run),
+        latency.tokens_section(run),
         *_unless_damaged("Server", lambda: [server_section(run)]),
         timeline_section(views.tree),
         breakdown.time_section(views),
@@ -98,6 +102,10 @@ def _run_row(name: str, run: Run) -> Row:
     if performance := run.performance:
         row["samples_per_second"] = performance.samples_per_second
         row["peak_memory_bytes"] = None if is_served(run) else performance.peak_memory_bytes
+        row["failed_requests"] = sum(performance.errors.values()) if is_served(run) else None
+        if tokens := performance.tokens:
+            row["tokens_per_second"] = tokens.per_second
+            row["first_token_p99_ns"] = (tokens.first_token_ns or {}).get("p99")
         if has_latencies(run):
             row |= {f"{key}_ns": performance.latency_ns[key] for key in ("p50", "p99")}
     return row

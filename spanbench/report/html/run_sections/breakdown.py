@@ -1,18 +1,29 @@
 """The Time, Efficiency and Memory sections, which show the views as charts and tables."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from spanbench.analysis.table import Row, Table, Unit
-from spanbench.analysis.views.base import Tab
+from spanbench.analysis.views.base import Tab, View
 from spanbench.analysis.views.registry import RunViews, all_views
 from spanbench.errors import InputError
-from spanbench.report.html.charts import Chart, axis, bar_chart, log_axis, shortened, time_unit
+from spanbench.report.html.charts import (
+    LABEL_CHARACTERS,
+    Chart,
+    axis,
+    bar_chart,
+    log_axis,
+    time_unit,
+)
+from spanbench.report.html.labels import short_labels
 from spanbench.report.html.page import Block, Paragraph, Section, Tabs
+from spanbench.report.html.run_sections.launchers import with_launchers
 from spanbench.report.units import format_cell
 from spanbench.store import layout
+from spanbench.store.result import is_served
 from spanbench.store.run_folder import Run
 from spanbench.store.tables import read_columns
 
@@ -20,6 +31,8 @@ _BARS = 12
 _MAX_POINTS = 300
 _COLOURED_NAMES = 7
 _LEAST_TIME_SHARE = 1e-4
+_TOOLTIP_CHARACTERS = 200
+_KERNELS_BY_OPERATOR = Tab("Kernels by operator", "total_ns", "GPU time in the whole trace", "op")
 
 
 def time_section(views: RunViews) -> Section:
@@ -35,12 +48,13 @@ def efficiency_section(views: RunViews) -> Section:
     if kernels := views.table_if_any("kernel"):
         charts += _efficiency("Kernel", list(kernels.rows), "total_ns")
     note = "Points at the lower right take long and compute slowly, so optimise them first."
-    if operators and not charts:
-        return Section("Efficiency", [Paragraph("This trace has no FLOP counts to plot.")])
     return Section("Efficiency", charts, note)
 
 
 def memory_section(views: RunViews) -> Section:
+    if is_served(views.run):
+        # The only process that was measured is our client.
+        return Section("Memory", [])
     tabs = _section_of_tabs(views, "Memory")
     note = [Paragraph(tabs.note)] if tabs.note else []
     return Section(tabs.title, [*_resident_memory(views.run), *note, *tabs.blocks])
@@ -49,10 +63,7 @@ def memory_section(views: RunViews) -> Section:
 def _section_of_tabs(views: RunViews, title: str) -> Section:
     """Return the section `title`, with each of its tabs that the run has data for."""
     tables = [
-        (tab, table)
-        for view in all_views().values()
-        for tab in view.tabs
-        if tab.section == title and (table := views.table_if_any(view.name, tab.group))
+        (tab, table) for view in all_views().values() for tab, table in _tabs_of(views, view, title)
     ]
     # If all the tables describe the same pass, the section says so once.
     sources = {table.source for _, table in tables}
@@ -64,6 +75,16 @@ def _section_of_tabs(views: RunViews, title: str) -> Section:
         if all(table != later for _, later in tables[number:])
     }
     return Section(title, [Tabs(panels)] if panels else [], shared_source)
+
+
+def _tabs_of(views: RunViews, view: View, section: str) -> Iterator[tuple[Tab, Table]]:
+    tabs, is_gpu_view = list(view.tabs), view.name == "kernel"
+    if is_gpu_view and views.tree and views.tree.is_kind("op").any():
+        tabs.insert(1, _KERNELS_BY_OPERATOR)
+    for tab in tabs:
+        if tab.section == section and (table := views.table_if_any(view.name, tab.group)):
+            lists_kernels = is_gpu_view and tab.group is None
+            yield tab, with_launchers(table, views.open_trace()) if lists_kernels else table
 
 
 def _bars(table: Table, tab: Tab) -> list[Chart]:
@@ -105,13 +126,14 @@ def _efficiency(noun: str, rows: list[Row], time_key: str) -> list[Chart]:
     unit, unit_ns = time_unit(rows[0][time_key])
     shown = [r for r in rows[:_MAX_POINTS] if r[time_key] >= _LEAST_TIME_SHARE * rows[0][time_key]]
     coloured = list(dict.fromkeys(row["name"] for row in shown))[:_COLOURED_NAMES]
+    labels = dict(zip(coloured, short_labels(coloured, LABEL_CHARACTERS), strict=True))
     groups: dict[str | None, list[Row]] = defaultdict(list)
     for row in shown:
         groups[row["name"] if row["name"] in coloured else None].append(row)
     traces = [
         {
             "mode": "markers",
-            "name": "others" if name is None else shortened(name),
+            "name": "others" if name is None else labels[name],
             "x": [row[time_key] / unit_ns for row in members],
             "y": [row["flops_per_s"] / 1e9 for row in members],
             "text": [_describe(row, time_key) for row in members],
@@ -134,7 +156,8 @@ def _efficiency(noun: str, rows: list[Row], time_key: str) -> list[Chart]:
 def _describe(row: Row, time_key: str) -> str:
     rate = format_cell(row["flops_per_s"], Unit.FLOPS_PER_S)
     cost = f"{rate}, {format_cell(row[time_key], Unit.NS)} in {row['calls']:,} calls"
-    return "\n".join(filter(None, (row["name"][:100], (row.get("shapes") or "")[:100], cost)))
+    lines = short_labels([row["name"], row.get("shapes") or ""], _TOOLTIP_CHARACTERS)
+    return "\n".join(filter(None, (*lines, cost)))
 
 
 def _resident_memory(run: Run) -> list[Block]:

@@ -1,11 +1,12 @@
 """The Environment section, which says where a run ran and with which settings."""
 
-import json
+from collections.abc import Mapping
 
 from spanbench.analysis.table import Column, Table
 from spanbench.report.html.page import Block, Facts, Section
 from spanbench.report.html.run_sections.overview import pass_facts
-from spanbench.report.units import size_bytes
+from spanbench.report.units import setting_text, size_bytes
+from spanbench.store.result import is_served
 from spanbench.store.run_folder import Run
 
 _SETTING_COLUMNS = (Column("name", "Setting"), Column("value", "Value"), Column("source", "From"))
@@ -23,18 +24,24 @@ def environment_section(run: Run) -> Section:
         "System": found.os,
         "Host": found.host,
         "Node": found.node,
-        "Model fingerprint": found.model_fingerprint,
-        "Data fingerprint": found.data_fingerprint,
+    }
+    fingerprints = {
+        "model fingerprint": found.model_fingerprint,
+        "data fingerprint": found.data_fingerprint,
     }
     blocks: list[Block] = [
-        Facts("Machine", [(name, str(value)) for name, value in machine.items() if value], True),
-        Facts("Versions", list(found.versions.items()), half_width=True),
+        Facts(
+            "The client's machine" if is_served(run) else "Machine",
+            _known(machine),
+            half_width=True,
+        ),
+        Facts("Versions", _known(found.versions | fingerprints), half_width=True),
         *pass_facts(run),
     ]
     if run.notes:
         blocks.append(Facts("Notes", [(f"{n}.", note) for n, note in enumerate(run.notes, 1)]))
     rows = [
-        {"name": name, "value": _text(setting.value), "source": setting.source}
+        {"name": name, "value": setting_text(name, setting.value), "source": setting.source}
         for name, setting in run.config.items()
         if setting.value not in (None, [], {})
     ]
@@ -43,5 +50,5 @@ def environment_section(run: Run) -> Section:
     return Section("Environment", [*blocks, Table("settings", "Settings", _SETTING_COLUMNS, rows)])
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _known(facts: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [(name, str(value)) for name, value in facts.items() if value and value != "unknown"]

@@ -1,5 +1,6 @@
-"""The Latency section, which shows the scored pass's latency as a distribution and over time."""
+"""The Latency and Tokens sections: the scored pass's times, as distributions and over time."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from spanbench.analysis.statistics.scored_pass import batch_columns
 from spanbench.analysis.trace.intervals import Floats
+from spanbench.analysis.views.base import SCORED_PASS
+from spanbench.conf.choices import Scenario
 from spanbench.errors import InputError
 from spanbench.report.html.charts import (
     BAD,
@@ -21,14 +24,19 @@ from spanbench.report.html.charts import (
 )
 from spanbench.report.html.page import Block, Paragraph, Section
 from spanbench.report.units import counted, duration_ns
+from spanbench.store import layout
+from spanbench.store.latencies import query_times
 from spanbench.store.result import Performance, has_latencies, setting
 from spanbench.store.run_folder import Run
+from spanbench.store.tables import read_columns
 
 MAX_POINTS = 1500
 _WINDOWS = 400
 _BINS = 60
 _LOG_SPREAD = 8
 """If the slowest time is over this many times the median, the axis is logarithmic."""
+_VISIBLE_RATIO = 1.02
+_PER_TOKEN_NOTE = "A query's figure is the mean over its tokens after the first."
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class _Timings:
     quantity: str
     nouns: tuple[str, str]
     note: str
+    failed_at_s: Floats
 
     @property
     def is_spread(self) -> bool:
@@ -51,36 +60,77 @@ class _Timings:
 def latency_section(run: Run) -> Section:
     if not (performance := run.performance):
         return Section("Latency", [])
-    blocks: list[Block] = [_percentiles(run, performance)] if has_latencies(run) else []
+    blocks: list[Block] = []
+    if has_latencies(run):
+        note = "These come from LoadGen's log."
+        if _is_timed_by_harness(run, performance):
+            note = "These are the times of the requests that succeeded."
+        bound_ms = setting(run, "max_latency_ms")
+        blocks.append(_percentiles("latency", performance.latency_ns, bound_ms, note))
     try:
-        timings = _timings(run)
+        timings = _timings(run, performance)
+        blocks = [_histogram(timings), *blocks, _over_time(run, timings)]
     except InputError as error:
         blocks.append(Paragraph(f"No timings to draw: {error}.", "warn"))
-    else:
-        blocks = [_histogram(timings), *blocks, _over_time(run, timings)]
-    return Section("Latency", blocks, "From the scored pass.")
+    return Section("Latency", blocks, SCORED_PASS)
 
 
-def _timings(run: Run) -> _Timings:
+def tokens_section(run: Run) -> Section:
+    if not (tokens := run.performance and run.performance.tokens):
+        return Section("Tokens", [])
+    charts = [
+        _percentiles(quantity, times_ns, setting(run, bound), note)
+        for quantity, times_ns, bound, note in (
+            ("time to first token", tokens.first_token_ns, "max_ttft_ms", ""),
+            ("time per token", tokens.per_output_token_ns, "max_tpot_ms", _PER_TOKEN_NOTE),
+        )
+        if times_ns
+    ]
+    return Section("Tokens", charts, SCORED_PASS)
+
+
+def _is_timed_by_harness(run: Run, performance: Performance) -> bool:
+    return bool(performance.errors) or setting(run, "scenario") == "Concurrent"
+
+
+def _timings(run: Run, performance: Performance) -> _Timings:
     issued, start, end, size = batch_columns(run, "issued_ns", "start_ns", "end_ns", "size")
-    scenario, origin = setting(run, "scenario"), issued.min()
+    scenario, origin = Scenario(setting(run, "scenario")), issued.min()
     quantity, nouns = "latency", ("query", "queries")
-    note = "These are the harness's times, which differ from LoadGen's by a few µs."
-    if scenario == "Offline":
+    if scenario is Scenario.OFFLINE:
         issued, quantity, nouns = start, "batch time", ("batch", "batches")
         note = "Offline is one query, so these are its batches."
-    elif scenario == "MultiStream":
-        # A query that is larger than a batch ends with its last one.
-        issued, query = np.unique(issued, return_inverse=True)
-        ends = np.zeros_like(issued)
-        np.maximum.at(ends, query, end)
-        end = ends
-    elif scenario in ("Server", "Concurrent") and size.max() > 1:
+    elif scenario.is_queued and size.max() > 1 and not (run.folder / layout.ARRIVALS).is_file():
         nouns = ("batch", "batches")
         note = "Only each batch's slowest query is shown. The percentiles count every query."
+    else:
+        queries = query_times(run.folder, scenario.is_queued)
+        issued, end = queries["issued_ns"], queries["end_ns"]
+        note = _difference_from_loadgen(run, performance, float(np.mean(end - issued)))
     order = np.argsort(issued, kind="stable")
     time_ns = np.maximum(end - issued, 1).astype(np.float64)
-    return _Timings((issued[order] - origin) / 1e9, time_ns[order], quantity, nouns, note)
+    at_s = (issued[order] - origin) / 1e9
+    return _Timings(at_s, time_ns[order], quantity, nouns, note, _failed_at_s(run, origin))
+
+
+def _difference_from_loadgen(run: Run, performance: Performance, mean_ns: float) -> str:
+    """Say why the distribution lies below the percentiles, if it does so visibly."""
+    logged_ns = performance.latency_ns["mean"]
+    if _is_timed_by_harness(run, performance) or logged_ns < _VISIBLE_RATIO * mean_ns:
+        return ""
+    return (
+        "These times start when LoadGen hands a query over. The percentiles start when it was "
+        f"due, which adds {duration_ns(logged_ns - mean_ns)} on average."
+    )
+
+
+def _failed_at_s(run: Run, origin_ns: int) -> Floats:
+    """Return when each failed request was issued."""
+    if not (run.performance and run.performance.errors):
+        return np.empty(0)
+    issued_ns, errors = read_columns(run.folder / layout.REQUESTS, "issued_ns", "error")
+    at_s: Floats = (issued_ns[errors.astype(bool)] - origin_ns) / 1e9
+    return at_s
 
 
 def _histogram(timings: _Timings) -> Chart:
@@ -113,8 +163,8 @@ def _histogram(timings: _Timings) -> Chart:
     return Chart(title, [bars], layout, note, height_px=280, half_width=True)
 
 
-def _percentiles(run: Run, performance: Performance) -> Chart:
-    known = {key: value for key, value in performance.latency_ns.items() if key != "mean"}
+def _percentiles(quantity: str, all_ns: dict[str, int], bound_ms: float | None, note: str) -> Chart:
+    known = {key: value for key, value in all_ns.items() if key != "mean"}
     times_ns = dict(sorted(known.items(), key=lambda pair: _rank(pair[0])))
     unit, unit_ns = time_unit(times_ns["p99"])
     values = [max(value, 1) / unit_ns for value in times_ns.values()]
@@ -131,16 +181,15 @@ def _percentiles(run: Run, performance: Performance) -> Chart:
         "hoverinfo": "skip",
     }
     is_spread = times_ns["max"] > _LOG_SPREAD * times_ns["p50"]
-    title = f"latency ({unit})"
+    title = f"{quantity} ({unit})"
     layout = {
         "xaxis": {"type": "category", "showgrid": False},
         "yaxis": log_axis(title, values) if is_spread else axis(title, rangemode="tozero"),
-        "shapes": _bound(run, times_ns["max"], unit_ns),
+        "shapes": _bound(bound_ms, times_ns["max"], unit_ns),
+        "margin": {"t": 40},
     }
-    note = "These come from LoadGen's log."
-    if performance.errors or setting(run, "scenario") == "Concurrent":
-        note = "These are the times of the requests that succeeded."
-    return Chart("Latency percentiles", [line], layout, note, height_px=280, half_width=True)
+    heading = f"{quantity.capitalize()} percentiles"
+    return Chart(heading, [line], layout, note, height_px=280, half_width=True)
 
 
 def _rank(key: str) -> float:
@@ -170,19 +219,38 @@ def _over_time(run: Run, timings: _Timings) -> Chart:
         traces = [dots | peaks, median]
         window = counted(len(windows[0]), *timings.nouns)
         note = f"This shows the median and the slowest of every {window}."
+    if len(failed_at_s := timings.failed_at_s):
+        traces[0] = {"name": "succeeded"} | traces[0]
+        traces.append(_failures(failed_at_s))
     title = f"{timings.quantity} ({unit})"
     layout = {
         "xaxis": axis("time since the first query (s)"),
         "yaxis": log_axis(title, values) if timings.is_spread else axis(title, rangemode="tozero"),
-        "shapes": _bound(run, timings.time_ns.max(), unit_ns),
+        "shapes": _bound(setting(run, "max_latency_ms"), timings.time_ns.max(), unit_ns),
+        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     }
     heading = f"{timings.quantity.capitalize()} over time"
     return Chart(heading, traces, layout, note, height_px=280, half_width=not has_latencies(run))
 
 
-def _bound(run: Run, slowest_ns: float, unit_ns: float) -> list[dict[str, Any]]:
-    """Return a line at Server's latency bound, unless it is so high as to flatten the data."""
-    bound_ns = 1e6 * (setting(run, "max_latency_ms") or 0)
+def _failures(at_s: Floats) -> dict[str, Any]:
+    """Return crosses along the time axis, because a failed request has no latency."""
+    at_s = at_s[:: math.ceil(len(at_s) / _WINDOWS)]
+    return {
+        "name": "failed",
+        "mode": "markers",
+        "x": at_s,
+        "y": np.zeros(len(at_s)),
+        "yaxis": "y2",
+        "cliponaxis": False,
+        "marker": {"symbol": "x", "color": BAD},
+        "hovertemplate": "failed request at %{x:.3f} s<extra></extra>",
+    }
+
+
+def _bound(bound_ms: float | None, slowest_ns: float, unit_ns: float) -> list[dict[str, Any]]:
+    """Return a line at the bound, unless it is so high as to flatten the data."""
+    bound_ns = 1e6 * (bound_ms or 0)
     if not 0 < bound_ns < 3 * slowest_ns:
         return []
     text = f"bound {duration_ns(bound_ns)}"

@@ -10,16 +10,28 @@ from spanbench.analysis.views.registry import RunViews
 from spanbench.report.findings.run import findings, findings_table
 from spanbench.report.findings.summary import (
     accuracy_sentence,
+    describe_bounds,
+    describe_client,
     describe_departures,
     describe_scores,
+    describe_token_counts,
     headline,
     performance_lines,
 )
 from spanbench.report.findings.trace_summary import trace_lines
 from spanbench.report.html.page import Block, Facts, Paragraph, Section, Stat, Stats
+from spanbench.report.html.run_sections.timeline import median_of
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
-from spanbench.report.wording import Notice, SummaryLine, Tone
-from spanbench.store.result import Accuracy, Performance, has_latencies, setting
+from spanbench.report.wording import Notice, SummaryLine, Tone, without_view_flags
+from spanbench.store.result import (
+    Accuracy,
+    Client,
+    Performance,
+    Tokens,
+    has_latencies,
+    is_served,
+    setting,
+)
 from spanbench.store.run_folder import Run
 
 
@@ -46,6 +58,8 @@ def subtitle(run: Run) -> str:
     with suppress(ValueError):
         started = f"{datetime.fromisoformat(started):%Y-%m-%d %H:%M %Z}".strip()
     processor = run.environment.gpu or run.environment.cpu
+    if is_served(run):
+        processor = f"client on {run.environment.cpu}"
     return " · ".join(filter(None, (describe_load(run), processor, started)))
 
 
@@ -60,7 +74,7 @@ def result_section(views: RunViews) -> Section:
         blocks.append(Notice(title.get(run.status, "Why it is INVALID"), run.error, "bad"))
     lines = [
         *(performance_lines(run, run.performance) if run.performance else ()),
-        *trace_lines(run),
+        *_trace_lines(run),
     ]
     # Only the warnings are shown here. The reasons for INVALID are already in the error above.
     blocks += [Paragraph(_sentence(line.text), "warn") for line in lines if line.tone == "warn"]
@@ -77,7 +91,7 @@ def findings_section(views: RunViews) -> Section:
         return Section("Findings", [])
     found = findings(views)
     table = findings_table(run, found)
-    blocks: list[Block] = [Notice(finding.text, finding.advice) for finding in found]
+    blocks: list[Block] = [Notice(each.text, without_view_flags(each.advice)) for each in found]
     if run.trace is None:
         blocks += map(Paragraph, table.notes)
     elif tree and not found:
@@ -100,8 +114,13 @@ def pass_facts(run: Run) -> list[Facts]:
         lines = performance_lines(run, run.performance)
         found.append(Facts("Scored pass", _pairs(lines), half_width=True))
     if run.trace:
-        found.append(Facts("Trace", _pairs(trace_lines(run)), half_width=True))
+        found.append(Facts("Trace", _pairs(_trace_lines(run)), half_width=True))
     return found
+
+
+def _trace_lines(run: Run) -> list[SummaryLine]:
+    """Leave out the count of spans outside any batch, which changes no figure on the page."""
+    return [line for line in trace_lines(run) if not line.text.endswith("outside any batch")]
 
 
 def _scores(run: Run, performance: Performance) -> Iterator[Stat]:
@@ -117,23 +136,44 @@ def _scores(run: Run, performance: Performance) -> Iterator[Stat]:
         yield Stat("Samples per second", significant(performance.samples_per_second), batch)
     elif not performance.client:
         yield Stat("Mean batch size", f"{performance.mean_batch_size:.3g}")
-    if tokens := performance.tokens:
-        first = tokens.first_token_ns
-        detail = f"first token after {duration_ns(first['p50'])} (p50)" if first else ""
-        yield Stat("Tokens per second", significant(tokens.per_second), detail)
-    if performance.errors:
-        causes = ", ".join(performance.errors)
-        yield Stat("Failed requests", f"{sum(performance.errors.values()):,}", causes, "bad")
-    if not performance.client:
+    if performance.tokens:
+        yield from _token_stats(performance.tokens)
+    goodput, bounds = performance.goodput_per_second, describe_bounds(run)
+    if goodput is not None and (performance.client or describe_bounds(run, given=True)):
+        within = f"within {', '.join(bounds)}" if bounds else "that succeeded; no bound was set"
+        yield Stat("Goodput", f"{significant(goodput)} requests/s", within)
+    if client := performance.client:
+        failed = sum(performance.errors.values())
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in performance.errors.items())
+        yield Stat("Failed requests", f"{failed:,}", causes, "bad" if failed else "")
+        yield _client_stat(client)
+    else:
         loading = f"model loaded in {significant(performance.load_s)} s"
         yield Stat("Peak memory", size_bytes(performance.peak_memory_bytes), loading)
 
 
+def _token_stats(tokens: Tokens) -> Iterator[Stat]:
+    counts = describe_token_counts(tokens) if tokens.mean_output else ""
+    yield Stat("Tokens per second", significant(tokens.per_second), counts)
+    for label, times_ns in (
+        ("Median time to first token", tokens.first_token_ns),
+        ("Median time per token", tokens.per_output_token_ns),
+    ):
+        if times_ns:
+            yield Stat(label, duration_ns(times_ns["p50"]), f"p99 {duration_ns(times_ns['p99'])}")
+
+
+def _client_stat(client: Client) -> Stat:
+    if client.was_the_limit:
+        return Stat("Client", "was the limit", describe_client(client), "warn")
+    return Stat("Client", "kept up", describe_client(client))
+
+
 def _profiled(views: RunViews) -> Iterator[Stat]:
     tree = views.tree
-    if tree and len(calls_ns := tree.duration_ns[tree.is_kind("predict")]):
+    if tree and len(calls_ns := np.sort(tree.duration_ns[tree.is_kind("predict")])):
         count = counted(len(calls_ns), "traced call")
-        yield Stat("Median call", duration_ns(float(np.median(calls_ns))), f"of {count}")
+        yield Stat("Median call", duration_ns(median_of(calls_ns.astype(np.int64))), f"of {count}")
         yield Stat("Slowest call", duration_ns(calls_ns.max()))
     elif tree and tree.count:
         length_ns = tree.end_ns.max() - tree.start_ns.min()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from spanbench.analysis.trace.queries import find_queries
 from spanbench.analysis.trace.span_tree import GPU_WORK, SpanTree
 from spanbench.analysis.views.base import describe_source
 from spanbench.report.html.charts import BAD, CARD, NEUTRAL, SERIES, Chart, axis, time_unit
-from spanbench.report.html.page import Section, Tabs
+from spanbench.report.html.labels import short_labels
+from spanbench.report.html.page import Block, Section, Tabs
+from spanbench.report.html.run_sections.launchers import launching_operators
 from spanbench.report.units import counted, duration_ns
 from spanbench.tracer.tree import NO_PARENT, roots
 
@@ -19,8 +22,8 @@ MAX_HOST_SPANS = 1500
 MAX_GPU_SPANS = 800
 _MAX_ROWS_IN_BAND = 8
 _MAX_STREAMS = 8
-_NAME_CHARACTERS = 120
-_ROW_PX, _AXES_PX = 21, 90
+_TOOLTIP_CHARACTERS, _LABEL_CHARACTERS = 200, 40
+_ROW_PX, _AXES_PX = 21, 70
 _LEAST_QUERIES = 3
 
 _HOST_BANDS = {
@@ -55,8 +58,14 @@ def timeline_section(tree: SpanTree | None) -> Section:
     if tree is None:
         return Section("Timeline", [])
     panels = {label: [_chart(tree, label, spans)] for label, spans in _choices(tree).items()}
-    note = f"{describe_source(tree.result)} Drag to zoom in; double-click to zoom out."
-    return Section("Timeline", [Tabs(panels)] if panels else [], note)
+    blocks: list[Block] = [Tabs(panels)] if len(panels) > 1 else [*chain(*panels.values())]
+    return Section("Timeline", blocks, describe_source(tree.result))
+
+
+def median_of(fastest_first: Ints) -> int:
+    """Return the middle one of some spans or times. Of two, it is the faster."""
+    count = len(fastest_first)
+    return int(fastest_first[count // 2 if count > 2 else 0])
 
 
 def _choices(tree: SpanTree) -> dict[str, Mask]:
@@ -65,9 +74,11 @@ def _choices(tree: SpanTree) -> dict[str, Mask]:
         queries = find_queries(tree)
         if queries.count >= _LEAST_QUERIES:
             served = queries.batches[queries.longest_batch[queries.by_latency()]]
-            return {name: root == root[span] for name, span in _picks(served, "query").items()}
+            # The name sets it apart from the scored pass's median, elsewhere on the page.
+            picks = _picks(served, "traced query")
+            return {name: root == root[span] for name, span in picks.items()}
         # Offline has a single query, which is mostly queueing, so show batches instead.
-        return _subtrees(tree, queries.batches, "batch")
+        return _subtrees(tree, queries.batches, "traced batch")
     if len(calls := np.flatnonzero(tree.model_calls & tree.is_kind("predict"))):
         return _subtrees(tree, calls, "call")
     whole = ~tree.is_kind("load")
@@ -85,8 +96,7 @@ def _choices(tree: SpanTree) -> dict[str, Mask]:
 def _picks(fastest_first: Ints, noun: str) -> dict[str, int]:
     if len(fastest_first) == 1:
         return {f"The {noun}": fastest_first[0]}
-    median = fastest_first[min(len(fastest_first) // 2, len(fastest_first) - 2)]
-    return {f"Median {noun}": median, f"Slowest {noun}": fastest_first[-1]}
+    return {f"Median {noun}": median_of(fastest_first), f"Slowest {noun}": fastest_first[-1]}
 
 
 def _subtrees(tree: SpanTree, spans: Ints, noun: str) -> dict[str, Mask]:
@@ -105,6 +115,7 @@ def _chart(tree: SpanTree, label: str, chosen: Mask) -> Chart:
     chosen = chosen | (unowned & (tree.end_ns > first_ns) & (tree.start_ns < last_ns))
     bands = _bands(tree, chosen)
     unit, unit_ns = time_unit(last_ns - first_ns)
+    length = (last_ns - first_ns) / unit_ns
 
     by_colour: dict[str, list[tuple[int, float]]] = {}
     labels, position = {}, 0.0
@@ -120,12 +131,11 @@ def _chart(tree: SpanTree, label: str, chosen: Mask) -> Chart:
         _bars(tree, placed, colour, first_ns, unit_ns) for colour, placed in by_colour.items()
     ]
     layout = {
-        # The page's script copies each bar's `hovertext` onto it, at any zoom where it fits.
-        "meta": {"isTimeline": True},
+        "meta": {"isTimeline": True, "narrow": {"yaxis": {"tickfont": {"size": 10}}}},
+        "margin": {"t": 8},
         "barmode": "overlay",
         "showlegend": False,
-        "uniformtext": {"mode": "hide", "minsize": 11},
-        "xaxis": axis(unit, range=[0, (last_ns - first_ns) / unit_ns], zeroline=False),
+        "xaxis": axis(unit, range=[0, length], minallowed=0, maxallowed=length, zeroline=False),
         "yaxis": {
             "tickvals": list(labels),
             "ticktext": list(labels.values()),
@@ -181,15 +191,21 @@ def _bars(
     tree: SpanTree, placed: list[tuple[int, float]], colour: str, origin_ns: int, unit_ns: float
 ) -> dict[str, Any]:
     spans = np.array([span for span, _ in placed])
-    names = [str(name)[:_NAME_CHARACTERS] for name in tree.name.at(spans)]
+    whole_names, kinds = [str(name) for name in tree.name.at(spans)], tree.kind.at(spans)
+    names = short_labels(whole_names, _TOOLTIP_CHARACTERS)
     shapes = tree.text_attribute("op.input_shapes").at(spans)
+    operators = launching_operators(tree).at(spans)
     details = []
-    for span, name, kind, layer, shape in zip(
-        spans, names, tree.kind.at(spans), tree.layer.at(spans), shapes, strict=True
+    for span, name, kind, layer, shape, operator in zip(
+        spans, whole_names, kinds, tree.layer.at(spans), shapes, operators, strict=True
     ):
-        lines = [f"{kind}, {duration_ns(tree.duration_ns[span])}"]
-        lines += [f"in {layer[:_NAME_CHARACTERS]}"] if layer and layer != name else []
-        details.append("\n".join([*lines, shape[:_NAME_CHARACTERS]] if shape else lines))
+        lines = [
+            f"{kind}, {duration_ns(tree.duration_ns[span])}",
+            operator and kind in GPU_WORK and f"launched by {operator}",
+            layer and layer != name and f"in {layer}",
+            shape,
+        ]
+        details.append("\n".join(line[:_TOOLTIP_CHARACTERS] for line in lines if line))
     return {
         "type": "bar",
         "orientation": "h",
@@ -197,13 +213,10 @@ def _bars(
         "x": tree.duration_ns[spans] / unit_ns,
         "y": [position for _, position in placed],
         "width": 0.92,
-        "hovertext": list(map(_label, names, tree.kind.at(spans))),
+        "hovertext": short_labels(list(map(_label, whole_names, kinds)), _LABEL_CHARACTERS),
         "customdata": list(zip(names, details, strict=True)),
         "hovertemplate": "<b>%{customdata[0]}</b><br>%{customdata[1]}<extra></extra>",
-        "textposition": "inside",
-        "insidetextanchor": "start",
-        "textangle": 0,
-        "textfont": {"size": 11, "color": CARD},
+        "textposition": "none",
         "marker": {"color": colour, "line": {"width": 0.3, "color": CARD}},
     }
 
@@ -212,7 +225,7 @@ def _label(name: str, kind: str | None) -> str:
     """Return a short label, because a label is shown only if it fits inside its bar."""
     if kind == "layer":
         return ".".join(name.split(".")[-2:])
-    return name.removeprefix("aten::").removeprefix("void ")[:32]
+    return name.removeprefix("aten::")
 
 
 def _left_out(tree: SpanTree, chosen: Mask, shown: list[int]) -> str:
@@ -222,6 +235,5 @@ def _left_out(tree: SpanTree, chosen: Mask, shown: list[int]) -> str:
         return ""
     return (
         f"This leaves out {counted(int(hidden.sum()), 'span')} of at most "
-        f"{duration_ns(tree.duration_ns[hidden].max())}, the shortest or most deeply nested. "
-        "spanbench export --format chrome gives them all."
+        f"{duration_ns(tree.duration_ns[hidden].max())}, the shortest or most deeply nested."
     )
