@@ -115,6 +115,7 @@ def test_long_names_can_be_told_apart_and_read_whole(tmp_path, open_page, width)
     point = page.touchscreen.tap if width == NARROW else page.mouse.move
     point(bar["x"] + bar["width"] - 5, bar["y"] + bar["height"] / 2)
     tooltip = page.get_by_role("tooltip")
+    tooltip.wait_for(timeout=20_000)
     assert tooltip.locator("p").first.inner_text() == names[3]
     box = tooltip.bounding_box()
     assert 0 <= box["x"] < box["x"] + box["width"] <= width

@@ -69,10 +69,11 @@ def log_axis(title: str, values: ArrayLike, **settings: Any) -> dict[str, Any]:
     return axis(title, type="log", tickformat=",.4~r", **ticks, **settings)
 
 
-def reference_line(
-    along: Literal["x", "y"], at: float, colour: str, **label: Any
-) -> dict[str, Any]:
-    """Return a dashed line across the whole plot, at one value of the x or y axis."""
+def reference_line(along: Literal["x", "y"], at: float, colour: str) -> dict[str, Any]:
+    """Return a dashed line across the whole plot, at one value of the x or y axis.
+
+    Explain it in the chart's note, because a label on the line would cover the data.
+    """
     across = "y" if along == "x" else "x"
     return {
         "type": "line",
@@ -82,7 +83,6 @@ def reference_line(
         f"{across}0": 0,
         f"{across}1": 1,
         "line": {"color": colour, "width": 1, "dash": "dash"},
-        "label": label | {"font": {"color": colour}},
     }
 
 

@@ -79,7 +79,8 @@ function template() {
       yaxis: axis,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
       modebar: { bgcolor: "var(--card)", color: "var(--neutral)", activecolor: "var(--text)" },
-      hoverlabel: { namelength: -1 },
+      // Plotly drops a tooltip that is too large for the chart. Ours needs only its text.
+      hoverlabel: { namelength: -1, font: { size: 1 } },
     },
   };
 }

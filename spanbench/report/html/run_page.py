@@ -12,6 +12,7 @@ from spanbench.report.html.run_sections import breakdown, latency, overview
 from spanbench.report.html.run_sections.environment import environment_section
 from spanbench.report.html.run_sections.gradients import gradient_section
 from spanbench.report.html.run_sections.repeats_and_probes import part_sections
+from spanbench.report.html.run_sections.roofline import roofline_blocks
 from spanbench.report.html.run_sections.server import server_section
 from spanbench.report.html.run_sections.timeline import timeline_section
 from spanbench.report.units import counted
@@ -67,6 +68,7 @@ def _sections(run: Run) -> list[Section]:
         *_unless_damaged("Server", lambda: [server_section(run)]),
         timeline_section(views.tree),
         breakdown.time_section(views),
+        Section("Roofline", roofline_blocks(views)),
         breakdown.efficiency_section(views),
         breakdown.memory_section(views),
         overview.accuracy_section(run),

@@ -1,7 +1,7 @@
 """The Latency and Tokens sections: the scored pass's times, as distributions and over time."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -150,7 +150,7 @@ def _histogram(timings: _Timings) -> Chart:
         "hovertemplate": f"%{{x:,.4~r}} to %{{customdata:,.4~r}} {unit}: %{{y:,}}<extra></extra>",
     }
     # A logarithmic axis keeps a single slow query visible beside a bar of thousands.
-    count_axis = axis(timings.nouns[1])
+    count_axis = axis(timings.nouns[1], dtick=1 if counts.max() < 6 else None)
     if counts.max() > 200:
         count_axis = log_axis(
             timings.nouns[1], [1, counts.max()], range=[-0.3, np.log10(counts.max()) + 0.1]
@@ -185,11 +185,11 @@ def _percentiles(quantity: str, all_ns: dict[str, int], bound_ms: float | None, 
     layout = {
         "xaxis": {"type": "category", "showgrid": False},
         "yaxis": log_axis(title, values) if is_spread else axis(title, rangemode="tozero"),
-        "shapes": _bound(bound_ms, times_ns["max"], unit_ns),
         "margin": {"t": 40},
     }
     heading = f"{quantity.capitalize()} percentiles"
-    return Chart(heading, [line], layout, note, height_px=280, half_width=True)
+    chart = Chart(heading, [line], layout, note, height_px=280, half_width=True)
+    return _with_bound(chart, bound_ms, times_ns["max"], unit_ns)
 
 
 def _rank(key: str) -> float:
@@ -226,11 +226,11 @@ def _over_time(run: Run, timings: _Timings) -> Chart:
     layout = {
         "xaxis": axis("time since the first query (s)"),
         "yaxis": log_axis(title, values) if timings.is_spread else axis(title, rangemode="tozero"),
-        "shapes": _bound(setting(run, "max_latency_ms"), timings.time_ns.max(), unit_ns),
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     }
     heading = f"{timings.quantity.capitalize()} over time"
-    return Chart(heading, traces, layout, note, height_px=280, half_width=not has_latencies(run))
+    chart = Chart(heading, traces, layout, note, height_px=280, half_width=not has_latencies(run))
+    return _with_bound(chart, setting(run, "max_latency_ms"), timings.time_ns.max(), unit_ns)
 
 
 def _failures(at_s: Floats) -> dict[str, Any]:
@@ -248,10 +248,13 @@ def _failures(at_s: Floats) -> dict[str, Any]:
     }
 
 
-def _bound(bound_ms: float | None, slowest_ns: float, unit_ns: float) -> list[dict[str, Any]]:
-    """Return a line at the bound, unless it is so high as to flatten the data."""
+def _with_bound(chart: Chart, bound_ms: float | None, slowest_ns: float, unit_ns: float) -> Chart:
+    """Add a line at the bound, unless it is so high as to flatten the data."""
     bound_ns = 1e6 * (bound_ms or 0)
     if not 0 < bound_ns < 3 * slowest_ns:
-        return []
-    text = f"bound {duration_ns(bound_ns)}"
-    return [reference_line("y", bound_ns / unit_ns, BAD, text=text, textposition="start")]
+        return chart
+    return replace(
+        chart,
+        layout={**chart.layout, "shapes": [reference_line("y", bound_ns / unit_ns, BAD)]},
+        note=f"{chart.note} The dashed line is the bound of {duration_ns(bound_ns)}.".strip(),
+    )

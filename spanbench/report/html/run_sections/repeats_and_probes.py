@@ -10,6 +10,7 @@ from spanbench.report.html.charts import (
     Chart,
     Trace,
     axis,
+    log_axis,
     reference_line,
 )
 from spanbench.report.html.page import Section
@@ -64,11 +65,13 @@ def _latency_against_load(run: Run, probes: list[Probe]) -> Chart:
             "line": {"color": BAD, "dash": "dash", "width": 1},
         },
     ]
+    times_ns = [probe.latency_ns[key] for probe in probes for key in ("p50", "p99")]
     layout: dict[str, object] = {
         "xaxis": axis("queries/s offered"),
-        "yaxis": axis("latency (ms)", type="log"),
+        "yaxis": log_axis("latency (ms)", times_ns),
     }
+    note = ""
     if run.performance and (peak_qps := run.performance.peak_qps):
-        label = {"text": "peak", "textposition": "end", "textangle": 0, "xanchor": "right"}
-        layout["shapes"] = [reference_line("x", peak_qps, TEXT, **label)]
-    return Chart("Latency against load", traces, layout)
+        layout["shapes"] = [reference_line("x", peak_qps, TEXT)]
+        note = "The vertical line is the peak. Each probe is a pass of its own."
+    return Chart("Latency against load", traces, layout, note)

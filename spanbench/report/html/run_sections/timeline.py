@@ -16,6 +16,7 @@ from spanbench.report.html.labels import short_labels
 from spanbench.report.html.page import Block, Section, Tabs
 from spanbench.report.html.run_sections.launchers import launching_operators
 from spanbench.report.units import counted, duration_ns
+from spanbench.store.result import setting
 from spanbench.tracer.tree import NO_PARENT, roots
 
 MAX_HOST_SPANS = 1500
@@ -70,7 +71,8 @@ def median_of(fastest_first: Ints) -> int:
 
 def _choices(tree: SpanTree) -> dict[str, Mask]:
     root = roots(tree.parent)
-    if tree.is_kind("batch").any():
+    # A profile is about its calls, although it wraps each of them in a query.
+    if tree.is_kind("batch").any() and not setting(tree.result, "calls"):
         queries = find_queries(tree)
         if queries.count >= _LEAST_QUERIES:
             served = queries.batches[queries.longest_batch[queries.by_latency()]]
