@@ -113,6 +113,16 @@ def test_the_timelines_are_of_the_median_and_the_slowest_query(tmp_path):
     assert "t2" in slowest.note
 
 
+def test_a_sampled_trace_takes_its_median_from_the_sample_and_its_slowest_from_all(tmp_path):
+    costs_ms = [5, 9, 3, 60, 80, 70]
+    roots = served(range(0, 600 * MS, 100 * MS), lambda n, _: {"b": costs_ms[n] * MS})
+    for root in roots[3:]:
+        root.attributes["query.kept"] = "slowest"
+    run = stored(tmp_path / "run", *roots, trace={"batches": 100, "sampled_batches": 3})
+    assert bars(titled(run, "Median traced query"))["b"][1] == 5
+    assert bars(titled(run, "Slowest traced query"))["b"][1] == 80
+
+
 def test_a_timeline_stacks_what_nests_and_gives_each_stream_a_row(tmp_path):
     def kernel(name, start, end, stream):
         return span("kernel", name, start * MS, end * MS, gpu_device=0, gpu_stream=stream)

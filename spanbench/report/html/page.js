@@ -146,6 +146,7 @@ function zoomTimeline(button) {
 }
 
 const tooltip = document.getElementById("tooltip");
+let isTouched = false;
 const hideTooltip = () => (tooltip.hidden = true);
 
 function showTooltip(chart, { clientX, clientY }) {
@@ -192,7 +193,8 @@ async function drawChart(chart) {
   for (const hoverOrTap of ["plotly_hover", "plotly_click"]) {
     chart.on(hoverOrTap, ({ event }) => showTooltip(chart, event));
   }
-  chart.on("plotly_unhover", hideTooltip);
+  // After a tap, the browser imitates a mouse, whose moves must not hide the tooltip again.
+  chart.on("plotly_unhover", () => isTouched || hideTooltip());
   if (isTimeline) chart.on("plotly_relayout", () => labelTimeline(chart));
 }
 
@@ -251,6 +253,7 @@ document.getElementById("theme").onclick = () => {
 };
 addEventListener("scroll", hideTooltip);
 addEventListener("pointerdown", hideTooltip, true);
+addEventListener("pointerover", ({ pointerType }) => (isTouched = pointerType === "touch"), true);
 // A phone also resizes the page when it hides its address bar, which changes no chart.
 let drawnWidth = innerWidth;
 let redrawing;

@@ -66,7 +66,7 @@ def _sections(run: Run) -> list[Section]:
         latency.latency_section(run),
         latency.tokens_section(run),
         *_unless_damaged("Server", lambda: [server_section(run)]),
-        timeline_section(views.tree),
+        timeline_section(views),
         breakdown.time_section(views),
         Section("Roofline", roofline_blocks(views)),
         breakdown.efficiency_section(views),

@@ -11,6 +11,7 @@ from spanbench.analysis.trace.intervals import Ints, Mask
 from spanbench.analysis.trace.queries import find_queries
 from spanbench.analysis.trace.span_tree import GPU_WORK, SpanTree
 from spanbench.analysis.views.base import describe_source
+from spanbench.analysis.views.registry import RunViews
 from spanbench.report.html.charts import BAD, CARD, NEUTRAL, SERIES, Chart, axis, time_unit
 from spanbench.report.html.labels import short_labels
 from spanbench.report.html.page import Block, Section, Tabs
@@ -26,6 +27,7 @@ _MAX_STREAMS = 8
 _TOOLTIP_CHARACTERS, _LABEL_CHARACTERS = 200, 40
 _ROW_PX, _AXES_PX = 21, 70
 _LEAST_QUERIES = 3
+_SLOWEST = "Slowest"
 
 _HOST_BANDS = {
     "Stages": ("query", "queue", "batch", "preprocess", "predict", "postprocess", "step"),
@@ -55,10 +57,16 @@ class _Band:
     """The spans in each row."""
 
 
-def timeline_section(tree: SpanTree | None) -> Section:
-    if tree is None:
+def timeline_section(views: RunViews) -> Section:
+    if (tree := views.tree) is None:
         return Section("Timeline", [])
-    panels = {label: [_chart(tree, label, spans)] for label, spans in _choices(tree).items()}
+    chosen = {label: (tree, spans) for label, spans in _choices(tree).items()}
+    # The uniform sample has the true median, but seldom the slowest query.
+    if (whole := views.tree_with_slowest) and whole is not tree:
+        for label, spans in _choices(whole).items():
+            if label.startswith(_SLOWEST):
+                chosen[label] = whole, spans
+    panels = {label: [_chart(source, label, spans)] for label, (source, spans) in chosen.items()}
     blocks: list[Block] = [Tabs(panels)] if len(panels) > 1 else [*chain(*panels.values())]
     return Section("Timeline", blocks, describe_source(tree.result))
 
@@ -98,7 +106,7 @@ def _choices(tree: SpanTree) -> dict[str, Mask]:
 def _picks(fastest_first: Ints, noun: str) -> dict[str, int]:
     if len(fastest_first) == 1:
         return {f"The {noun}": fastest_first[0]}
-    return {f"Median {noun}": median_of(fastest_first), f"Slowest {noun}": fastest_first[-1]}
+    return {f"Median {noun}": median_of(fastest_first), f"{_SLOWEST} {noun}": fastest_first[-1]}
 
 
 def _subtrees(tree: SpanTree, spans: Ints, noun: str) -> dict[str, Mask]:
