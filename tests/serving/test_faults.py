@@ -76,7 +76,6 @@ def test_a_server_that_goes_away_during_the_pass(cli):
     assert performance["latency_ns"]["min"] >= 50e6
 
 
-@pytest.mark.xfail(reason="The next request takes the connection that is about to close.")
 def test_a_server_that_closes_the_connection_after_each_stream_has_not_failed(cli):
     with mock_server(first_token_ms=20, closes_after_stream=True) as mock:
         done, result = run(cli, mock.openai, "--concurrency 2 --duration 0.5 --output-tokens 2")

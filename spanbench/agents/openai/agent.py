@@ -74,7 +74,9 @@ class OpenAiAgent:
         model, options = request.model, request.options
         base, self._api = split_api(model.path, options.get("api"))
         self._url = base + API_PATHS[self._api]
-        self.client = Client(model.path, request.timeout, _KEY_VARIABLES)
+        self._models_url, self._knows_keep_alive = f"{base}/models", "keep_alive" in options
+        keeps_alive = not self._knows_keep_alive or switch(options, "keep_alive")
+        self.client = Client(model.path, request.timeout, _KEY_VARIABLES, keeps_alive)
         self.notes: list[str] = []
         self.negotiated: dict[str, str] = {}
         self.output_names = ["embedding"] if self._api == EMBEDDINGS else ["text", "text_bytes"]
@@ -86,7 +88,15 @@ class OpenAiAgent:
         self._body_of = lru_cache(_CACHED_BODIES)(self._encode)
 
     def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return self.client.untimed(partial(self._negotiate, inputs), self.notes)
+        client = self.client
+        outputs = client.untimed(partial(self._negotiate, inputs), self.notes)
+        if not self._knows_keep_alive:
+            self._knows_keep_alive = True
+            is_kept = client.wait_for(client.check_keep_alive(self._models_url))
+            self.negotiated["keep_alive"] = str(is_kept)
+            if not is_kept:
+                self.notes.append("the server closes each connection, so every request opens one")
+        return outputs
 
     async def submit(self, inputs: Sequence[Array], exchange: Exchange) -> Sequence[Array]:
         samples = inputs[0].tolist()

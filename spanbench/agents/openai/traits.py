@@ -7,7 +7,7 @@ BACKEND = Backend(
     load_on_use("spanbench.agents.openai.agent:OpenAiAgent"),
     formats=(TEXT_API,),
     requires=("aiohttp", "orjson", "uvloop"),
-    options=("model", "api", "extra", "reuse_prompts"),
+    options=("model", "api", "extra", "reuse_prompts", "keep_alive"),
     generates=True,
     start_up_s=1.0,
     describe_served=load_on_use("spanbench.agents.openai.agent:describe"),

@@ -37,7 +37,13 @@ _parsed = lru_cache(URL)
 class Client:
     """It follows no redirect, uses no proxy, and has no limit on the requests in flight."""
 
-    def __init__(self, url: str, timeout_s: float, key_variables: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        url: str,
+        timeout_s: float,
+        key_variables: Sequence[str] = (),
+        keeps_alive: bool = True,
+    ) -> None:
         self._url, self._timeout_s = url, timeout_s
         self._key_variables = (KEY_VARIABLE, *key_variables)
         self._key = _read_key(self._key_variables)
@@ -46,15 +52,32 @@ class Client:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
-        self._session, self._traced_session = self.wait_for(self._open())
+        self._session, self._traced_session = self.wait_for(self._open(keeps_alive))
 
     def wait_for(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
     def close(self) -> None:
-        self.wait_for(self._traced_session.close())
-        self.wait_for(self._session.close())
+        self.wait_for(self._close_sessions())
         self.loop.call_soon_threadsafe(self.loop.stop)
+
+    async def check_keep_alive(self, harmless_url: str) -> bool:
+        """Return whether the last answer's connection could be used again, and else stop trying.
+
+        llama-server promises to keep a connection, and then closes it after each stream. A request
+        that is sent on it in that instant would fail through no fault of the model's.
+        """
+        exchange = Exchange()
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with self._traced_session.get(
+                harmless_url, allow_redirects=False, trace_request_ctx=exchange
+            ) as response:
+                await response.read()
+            if not exchange.connected_ns:
+                return True
+        await self._close_sessions()
+        self._session, self._traced_session = await self._open(keeps_alive=False)
+        return False
 
     async def send(
         self,
@@ -126,12 +149,18 @@ class Client:
             raise InputError(f"{last}; check the URL, the options and the inputs") from last
         raise RunError(f"{UNTIMED_TRIES} requests in a row failed ({last.cause}): {last}") from last
 
-    async def _open(self) -> tuple[aiohttp.ClientSession, aiohttp.ClientSession]:
+    async def _close_sessions(self) -> None:
+        await self._traced_session.close()
+        await self._session.close()
+
+    async def _open(self, keeps_alive: bool) -> tuple[aiohttp.ClientSession, aiohttp.ClientSession]:
         """Return two sessions with the same connections. Only the second pays for callbacks."""
         tracing = aiohttp.TraceConfig()
         tracing.on_connection_create_end.append(_note_connection)
         shared: dict[str, Any] = {
-            "connector": aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            "connector": aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+            if keeps_alive
+            else aiohttp.TCPConnector(limit=0, force_close=True),
             "timeout": aiohttp.ClientTimeout(total=self._timeout_s),
             "cookie_jar": aiohttp.DummyCookieJar(),
             # A compressor would hold tokens back.
