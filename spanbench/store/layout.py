@@ -7,6 +7,12 @@ UNFINISHED = "logs/unfinished"
 PERFORMANCE = "performance"
 BATCHES = "performance/batches.parquet"
 ARRIVALS = "performance/arrivals.parquet"
+COUNTERS = "performance/counters.npz"
+COUNTER_NAMES = (
+    *("cpu_ns", "cpu_wait_ns", "voluntary_switches", "involuntary_switches", "minor_faults"),
+    *("major_faults", "system_ns", "pool_cpu_ns", "pool_wait_ns", "throttled_ns"),
+)
+"""The running totals in that file. The pool is the framework's own threads."""
 REQUESTS = "performance/requests.parquet"
 SERVER_METRICS = "performance/server_metrics.parquet"
 MEMORY = "performance/memory.parquet"

@@ -158,10 +158,10 @@ def test_there_is_a_latency_for_each_of_loadgens_queries(settings):
 
 
 def test_arrivals_follow_the_order_of_the_batches(tmp_path):
-    timings = Timings(3)
+    timings = Timings(3, workers=2)
     for worker, start_ns, issued_ns in [(1, 20, [3]), (0, 10, [1, 2]), (0, 30, [4, 5])]:
         timings.add(timings.row(issued_ns[0], start_ns, 99, len(issued_ns), worker))
-        timings.arrivals_ns[worker].fromlist(issued_ns)
+        timings.arrivals_ns[worker].write(np.array(issued_ns).tobytes())
     write_timings(tmp_path / "timings", timings)
     assert read_arrivals_ns(tmp_path / "timings").tolist() == [1, 2, 3, 4, 5]
 

@@ -1,5 +1,8 @@
 """The timed path, which takes loaded samples through the model and sends the responses."""
 
+import struct
+import sys
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
@@ -18,6 +21,7 @@ from spanbench.harness.protocol.progress import busy_slot, completed_slot
 from spanbench.harness.protocol.requests import Requests
 from spanbench.harness.protocol.system import Serving
 from spanbench.harness.protocol.timings import Timings
+from spanbench.harness.sut.os_counters import CounterReaders, ReadCounters
 from spanbench.harness.sut.pool import Sample, SamplePool
 from spanbench.harness.sut.responder import (
     COPY_LIMIT_BYTES,
@@ -69,7 +73,12 @@ class Executor:
         self._worker = worker
         self._responder = Responder()
         self._timings = timings
+        self._read_counters: ReadCounters = lambda _: sys.maxsize
         self.run = pipeline.wrapped(self._batch_runner())
+
+    def read_counters_with(self, readers: CounterReaders) -> None:
+        """Record the operating system's counters. Call this on the thread that runs the batches."""
+        self._read_counters = readers.reader(self._worker)
 
     def warm_up(self, indices: list[int]) -> None:
         with self._connection.model_call(self._worker):
@@ -81,14 +90,22 @@ class Executor:
         complete, record, row = self._responder.complete, self._timings.add, self._timings.row
         generates, worker = pipeline.serving.generates, self._worker
         busy, completed = busy_slot(self._worker), completed_slot(self._worker)
+        record_samples, reading_due_ns = self._timings.samples[worker].write, 0
 
         def run(ids: list[int], indices: list[int], issued_ns: Sequence[int]) -> None:
+            nonlocal reading_due_ns
+            if not reading_due_ns:
+                # An earlier first reading would count LoadGen's own preparations.
+                reading_due_ns = self._read_counters(perf_counter_ns())
             slots[busy] = start_ns = perf_counter_ns()
             if generates:
                 _answer_with_tokens(pipeline, ids, indices, issued_ns, self._timings.requests)
             else:
                 complete(ids, respond(predict(gather(indices)), indices))
-            record(row(issued_ns[0], start_ns, perf_counter_ns(), len(ids), worker))
+            record(row(issued_ns[0], start_ns, end_ns := perf_counter_ns(), len(ids), worker))
+            if end_ns > reading_due_ns:
+                reading_due_ns = self._read_counters(end_ns)
+            record_samples(array("q", indices))
             slots[busy] = 0
             slots[completed] += len(ids)
 
@@ -112,13 +129,16 @@ class Executor:
         responder, record, row = self._responder, self._timings.add, self._timings.row
         busy, completed = busy_slot(self._worker), completed_slot(self._worker)
         now, send, ndarray = perf_counter_ns, lg.QuerySamplesComplete, np.ndarray
-        size_bytes = 1
+        record_sample, packed = self._timings.samples[0].write, struct.Struct("q").pack
+        size_bytes, reading_due_ns = 1, 0
         buffer, responses = responder.layout(1, size_bytes)
         (response,) = responses
 
         def issue(ids: list[int], indices: list[int]) -> None:
-            nonlocal size_bytes, buffer, responses, response
+            nonlocal size_bytes, buffer, responses, response, reading_due_ns
             try:
+                if not reading_due_ns:
+                    reading_due_ns = self._read_counters(now())
                 slots[busy] = start_ns = now()
                 rows = respond(predict(batch_of_one[indices[0]]), indices)
                 if type(rows) is ndarray and rows.nbytes == size_bytes:
@@ -131,7 +151,10 @@ class Executor:
                         size_bytes = rows.nbytes
                         buffer, responses = responder.layout(1, size_bytes)
                         (response,) = responses
-                record(row(start_ns, start_ns, now(), 1, 0))
+                record(row(start_ns, start_ns, end_ns := now(), 1, 0))
+                if end_ns > reading_due_ns:
+                    reading_due_ns = self._read_counters(end_ns)
+                record_sample(packed(indices[0]))
                 slots[busy] = 0
                 slots[completed] += 1
             except BaseException as error:

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
 from time import perf_counter_ns
@@ -17,6 +18,7 @@ from spanbench.harness.protocol.loadgen_test import WARM_UP_CALLS, LoadGenTest
 from spanbench.harness.protocol.timings import Timings
 from spanbench.harness.sut.batching import batches_to_warm
 from spanbench.harness.sut.executor import Executor, Pipeline
+from spanbench.harness.sut.os_counters import LEAST_INTERVAL_NS, CounterReaders
 from spanbench.harness.sut.scenarios import Sut, build_sut
 from spanbench.store import layout
 from spanbench.store.atomic import replacing
@@ -56,7 +58,7 @@ def run_test(
     test: LoadGenTest, pipeline: Pipeline, connection: SupervisorConnection, hooks: Hooks
 ) -> Timings:
     """Run the test, and return its batches' timings."""
-    timings = Timings(test.scheduled_queries())
+    timings, watching = _empty_timings(test, pipeline), ExitStack()
     if pipeline.served:
         # A model in this process should not pay for importing an event loop.
         from spanbench.harness.sut.served import ServedSut
@@ -72,14 +74,20 @@ def run_test(
             batches = batches_to_warm(
                 pipeline.pool, pipeline.serving, test.scenario, test.samples_per_query()
             )
+            readers = CounterReaders(timings.counters)
             sut.on_each_worker(lambda executor: _warm_up(executor, batches, hooks.warm_up_ns))
             # Otherwise the collector would walk the framework's objects during timed queries.
             gc.collect()
             gc.freeze()
+            if not pipeline.served:
+                timings.sample_sizes = pipeline.pool.sizes()
+                watching.callback(readers.close)
+                _start_reading(sut, readers)
         hooks.starting()
         sut.start()
 
     def unload(indices: list[int]) -> None:
+        watching.close()
         hooks.unloading()
         pipeline.pool.unload()
 
@@ -104,6 +112,24 @@ def run_test(
     sut.close()
     require_whole_logs(Path(test.log_dir), test.accuracy)
     return timings
+
+
+def _empty_timings(test: LoadGenTest, pipeline: Pipeline) -> Timings:
+    queries, workers = test.scheduled_queries(), pipeline.serving.workers
+    if pipeline.served:
+        return Timings(queries)
+    intervals = test.settings.get("min_duration_ms", 0) * 1_000_000 // LEAST_INTERVAL_NS
+    timings = Timings(queries, workers, expected_readings=min(queries, workers * int(intervals)))
+    if not test.accuracy:
+        timings.counters_path = Path(test.log_dir) / Path(layout.COUNTERS).name
+    return timings
+
+
+def _start_reading(sut: Sut, readers: CounterReaders) -> None:
+    readers.exclude_this_thread()
+    sut.on_each_worker(lambda _: readers.exclude_this_thread())
+    readers.start()
+    sut.on_each_worker(lambda executor: executor.read_counters_with(readers))
 
 
 def require_a_success(timings: Timings) -> None:

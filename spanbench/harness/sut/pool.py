@@ -71,6 +71,11 @@ class SamplePool:
         """Return checksums that change if the model writes to the samples."""
         return [zlib.crc32(_as_buffer(array)) for group in self.groups for array in group.arrays]
 
+    def sizes(self) -> dict[int, int]:
+        """Return the number of input values in each sample."""
+        sizes = [sum(array[:1].size for array in group.arrays) for group in self.groups]
+        return {index: sizes[group] for index, group in self.group_of.items()}
+
     def gather(self, indices: list[int]) -> Sample:
         """Return the batch of these samples, which must all have one shape."""
         first = indices[0]

@@ -1,6 +1,7 @@
 """The system under test (SUT) for each scenario, which passes queries to the executors."""
 
 import threading
+from array import array
 from collections.abc import Callable, Iterable
 from queue import Queue
 from time import perf_counter_ns
@@ -151,7 +152,7 @@ class _ServerSut(_ThreadedSut):
 
     def _serve(self, executor: Executor) -> None:
         pool, take, run = self._pipeline.pool, self._queue.take, executor.run
-        record_arrivals, answered = self._arrivals_ns[executor].fromlist, self._answered
+        record_arrivals, answered = self._arrivals_ns[executor].write, self._answered
         while True:
             # One worker fills its batch at a time. Otherwise idle workers would split the batch.
             with self._take_lock:
@@ -161,7 +162,7 @@ class _ServerSut(_ThreadedSut):
             is_one_batch = len(pool.groups) == 1 or pool.mixes_shapes
             for batch in (queries,) if is_one_batch else _by_shape(queries, pool):
                 run(*batch)
-                record_arrivals(batch[2])
+                record_arrivals(array("q", batch[2]))
                 if answered:
                     answered(len(batch[0]))
 
