@@ -22,7 +22,7 @@ def query_times(folder: Path, is_server: bool) -> dict[str, NDArray[Any]]:
         start_ns = np.minimum.reduceat(start_ns[order], firsts)
         end_ns = np.maximum.reduceat(end_ns[order], firsts)
     elif (sizes > 1).any():
-        issued_ns = _arrivals_ns(folder, int(sizes.sum()))
+        issued_ns = arrivals_ns(folder, int(sizes.sum()))
         start_ns, end_ns = np.repeat(start_ns, sizes), np.repeat(end_ns, sizes)
     order = np.argsort(issued_ns, kind="stable")
     return {
@@ -33,7 +33,8 @@ def query_times(folder: Path, is_server: bool) -> dict[str, NDArray[Any]]:
     }
 
 
-def _arrivals_ns(folder: Path, count: int) -> NDArray[Any]:
+def arrivals_ns(folder: Path, count: int) -> NDArray[Any]:
+    """Return each queued query's issue time, in the order of the batches."""
     if not (path := folder / layout.ARRIVALS).is_file():
         raise InputError(
             f"{folder} has the issue time of only each batch's oldest query; "

@@ -1,0 +1,1 @@
+"""The parts of the `tail` view, which says why the slowest queries are slow."""
