@@ -8,7 +8,7 @@ import numpy as np
 from spanbench.conf.inputs import InputSpec, format_shape
 from spanbench.datasets.array_files import LAYOUT, Column, read_columns
 from spanbench.datasets.base import Array, DatasetRequest, without_padding
-from spanbench.datasets.classification import best_classes
+from spanbench.datasets.classification import MayClassify, best_classes
 from spanbench.datasets.files import data_path, wrong_layout
 from spanbench.errors import InputError
 
@@ -16,7 +16,7 @@ _LABEL_NAMES = ("labels", "label", "y")
 _EXPECTED_NAMES = ("expected", "outputs")
 
 
-class Arrays:
+class Arrays(MayClassify):
     """Your own .npz or .npy inputs, with labels or expected outputs; needs --data-dir"""
 
     needs_data_dir = True
@@ -25,6 +25,8 @@ class Arrays:
     response_dtype = np.dtype(np.float32)
 
     def __init__(self, request: DatasetRequest) -> None:
+        super().__init__()
+        self._checked_shapes: set[tuple[int, ...]] = set()
         path = data_path(request, "arrays", LAYOUT)
         input_names = [spec.name for spec in request.inputs]
         arrays, self.notes = read_columns(path, input_names, request.trust_code)
@@ -49,14 +51,17 @@ class Arrays:
     def load(self, index: int) -> Sequence[Array]:
         return [np.array(each[index], each[index].dtype.newbyteorder("=")) for each in self._inputs]
 
-    def respond(self, outputs: Sequence[Array], indices: list[int]) -> Array | Sequence[Array]:
-        output = outputs[0]
+    def _check_and_respond(self, output: Array, indices: list[int]) -> Array | Sequence[Array]:
         if isinstance(self.expected, list):
             rows = zip(output.astype(self.response_dtype, copy=False), indices, strict=False)
             return [self._like_expected(row, self.expected[index]) for row, index in rows]
         if self.expected is not None:
-            _require_shape(output.shape[1:], self.expected.shape[1:])
+            if output.shape not in self._checked_shapes:
+                _require_shape(output.shape[1:], self.expected.shape[1:])
+                self._checked_shapes.add(output.shape)
         elif self.classes is not None:
+            if not self._holds_classes(output, len(indices)):
+                return self._best_classes(output, len(indices), self.label_offset)
             output = self.predicted_classes(output, len(indices))
         elif self._lengths:
             lengths = [self._lengths[index] for index in indices]
@@ -72,8 +77,16 @@ class Arrays:
 
     def predicted_classes(self, output: Array, batch_size: int) -> Array:
         """Return each sample's class, from an output of either scores or class numbers."""
-        if output.size == batch_size and output.dtype.kind in "biu":
+        if self._holds_classes(output, batch_size):
             return output.reshape(batch_size).astype(np.int64) + self.label_offset
+        return best_classes(output.reshape(batch_size, -1), self.label_offset)
+
+    def _holds_classes(self, output: Array, batch_size: int) -> bool:
+        """Return whether an output holds class numbers. If not, it must hold enough scores."""
+        if output.size == batch_size and output.dtype.kind in "biu":
+            return True
+        if output.shape in self._checked_shapes:
+            return False
         needed = max(2, self._class_count - self.label_offset)
         if len(scores := _squeezed(output.shape[1:])) != 1 or scores[0] < needed:
             raise InputError(
@@ -81,7 +94,8 @@ class Arrays:
                 f"the labels need a class number or at least {needed} scores; to compare "
                 "values instead, name that array 'expected'"
             )
-        return best_classes(output.reshape(batch_size, -1), self.label_offset)
+        self._checked_shapes.add(output.shape)
+        return False
 
 
 def _pad_values(
@@ -114,7 +128,7 @@ def _pad_values(
 
 
 def _require_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if _squeezed(found) != _squeezed(expected):
+    if found != expected and _squeezed(found) != _squeezed(expected):
         raise InputError(
             f"the model's first output is {format_shape(found)} for a sample, "
             f"but the expected one is {format_shape(expected)}"

@@ -169,12 +169,16 @@ def test_a_kernel_with_fewer_counters_or_a_coarse_clock(tmp_path, counters, tick
     ("planted", "kind"), [("compute", "unexplained"), ("blocked", "unexplained"), ("gc", "gc")]
 )
 def test_a_wait_for_a_gpu_is_not_called_computing(tmp_path, planted, kind):
-    assert shares(tail(scored(tmp_path, one_in_fifty(FAULTS[planted]), device="cuda:0"))) == only(kind)
+    assert shares(tail(scored(tmp_path, one_in_fifty(FAULTS[planted]), device="cuda:0"))) == only(
+        kind
+    )
 
 
 @pytest.mark.parametrize("setting", [{}, {"scenario": "MultiStream", "batch": 4, "count": 8000}])
 def test_a_slow_sample_is_named_by_its_index_in_the_data(tmp_path, setting):
-    found = tail(scored(tmp_path, lambda _, each: computing(MS + 20 * MS * each.count(7)), **setting))
+    found = tail(
+        scored(tmp_path, lambda _, each: computing(MS + 20 * MS * each.count(7)), **setting)
+    )
     assert found.rows[0]["cause"] == "slow samples"
     assert found.rows[0]["share"] > 0.85
     assert noted(found, "counted from 0: 107.")
@@ -185,7 +189,9 @@ def test_samples_that_are_seldom_seen_are_not_blamed_for_a_stall(tmp_path):
 
 
 @pytest.mark.parametrize("setting", [{}, {"scenario": "Offline", "batch": 4}])
-@pytest.mark.parametrize(("stall_ns", "cause"), [(0, "long inputs or outputs"), (300 * MS, "blocked")])
+@pytest.mark.parametrize(
+    ("stall_ns", "cause"), [(0, "long inputs or outputs"), (300 * MS, "blocked")]
+)
 def test_long_inputs_are_told_from_stalls(tmp_path, setting, stall_ns, cause):
     lengths = np.random.default_rng(2).lognormal(3, 0.7, 20_000).astype(int) + 1
 
@@ -207,16 +213,17 @@ def with_requests(run, output_tokens):
     return run
 
 
-@pytest.mark.parametrize(("stall_ns", "cause"), [(0, "long inputs or outputs"), (9000 * MS, "in the server")])
+@pytest.mark.parametrize(
+    ("stall_ns", "cause"), [(0, "long inputs or outputs"), (9000 * MS, "in the server")]
+)
 def test_a_served_models_tail_is_its_long_answers_or_else_in_the_server(tmp_path, stall_ns, cause):
     tokens = np.random.default_rng(3).geometric(0.05, 2000)
     run = scored(
         tmp_path,
         lambda n, _: computing(int(tokens[n]) * MS + stall_ns * (n % 50 == 49)),
-        device="remote",
+        source={"url": "http://127.0.0.1/v1"},
     )
     (tmp_path / layout.COUNTERS).unlink()
-    run.performance.client = object()
     found = tail(with_requests(run, tokens))
     assert (found.rows[0]["cause"], found.rows[0]["share"]) == (cause, pytest.approx(1, abs=0.05))
     assert noted(found, "in the server")

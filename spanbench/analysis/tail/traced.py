@@ -72,7 +72,9 @@ class TracedBatches:
         return self.names[column] not in (_OTHER, GC)
 
     def trace_ids(self, batches: Ints) -> list[str]:
-        return [str(self.tree.trace_id[span]) for span in self.queries.batches[batches[:_TRACE_IDS]]]
+        return [
+            str(self.tree.trace_id[span]) for span in self.queries.batches[batches[:_TRACE_IDS]]
+        ]
 
 
 def traced_table(tree: SpanTree) -> Table:
@@ -129,7 +131,10 @@ def traced_table(tree: SpanTree) -> Table:
         "The slowest 1% of queries against the median one",
         COLUMNS,
         [row for row in rows if row["slow_ns"] or row["median_ns"]],
-        figures=[Figure("queries", "Queries", Unit.COUNT, count), *_figures(tree, queries, slow, middle)],
+        figures=[
+            Figure("queries", "Queries", Unit.COUNT, count),
+            *_figures(tree, queries, slow, middle),
+        ],
         notes=notes,
     ).sorted_by("extra_ns")
 
@@ -253,5 +258,3 @@ def _cause_names(tree: SpanTree) -> Labels:
         codes = np.where(tree.is_kind(*kinds), len(texts) + labels.codes, codes)
         texts += labels.texts
     return Labels(codes, texts)
-
-

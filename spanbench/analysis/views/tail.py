@@ -20,7 +20,13 @@ from spanbench.analysis.tail.scored import (
     ScoredTail,
 )
 from spanbench.analysis.tail.timing import when_slow
-from spanbench.analysis.tail.traced import BATCH_SIZE, COLUMNS, TailTable, TracedBatches, traced_table
+from spanbench.analysis.tail.traced import (
+    BATCH_SIZE,
+    COLUMNS,
+    TailTable,
+    TracedBatches,
+    traced_table,
+)
 from spanbench.analysis.trace.span_tree import SpanTree, ViewUnavailableError
 from spanbench.analysis.views.base import SCORED_PASS, Tab, View, ViewRequest, from_trace
 from spanbench.conf.choices import Scenario, TraceLevel
@@ -44,7 +50,7 @@ _COLUMNS = (
 def _build(request: ViewRequest) -> Table:
     run = request.run
     has_score = run.performance and (run.folder / layout.BATCHES).is_file()
-    if request.group == "layer" or not (has_score or run.performance and not run.trace):
+    if request.group == "layer" or not (has_score or (run.performance and not run.trace)):
         return from_trace(_of_the_trace, "traced queries", TraceLevel.FRAMEWORK)(request)
     recorded = read_recorded(run)
     queries = ScoredQueries(recorded)

@@ -13,7 +13,7 @@ from spanbench.conf.option_values import TEXT_TABLE_OPTIONS
 from spanbench.conf.registry import require
 from spanbench.conf.tasks import TextOptions
 from spanbench.datasets.base import Array, DatasetRequest, without_padding
-from spanbench.datasets.classification import RESPONSE_DTYPE, best_classes
+from spanbench.datasets.classification import RESPONSE_DTYPE, MayClassify, best_classes
 from spanbench.datasets.files import only_file, wrong_layout
 from spanbench.datasets.language.own_prompts import OwnPrompts
 from spanbench.datasets.language.text import IDS, MASK, SEGMENTS, input_roles, load_tokenizer
@@ -34,7 +34,7 @@ _ONE_SCORE_FIX = (
 )
 
 
-class OwnText:
+class OwnText(MayClassify):
     """Your own texts or prompts in CSV, TSV, JSON Lines, Parquet or lines; needs --data-dir"""
 
     needs_data_dir = True
@@ -52,6 +52,7 @@ class OwnText:
         return OwnPrompts(request) if takes_prompts else super().__new__(cls)
 
     def __init__(self, request: DatasetRequest) -> None:
+        super().__init__()
         self._request, self._options = request, request.text or TextOptions()
         self._model = read_text_model(request.config_file, request.tokenizer)
         self._file_notes: list[str] = []
@@ -130,15 +131,15 @@ class OwnText:
         dtypes = [spec.dtype for spec in inputs] or ["int64"] * len(self._roles)
         return [rows[role].astype(dtype) for role, dtype in zip(self._roles, dtypes, strict=True)]
 
-    def respond(self, outputs: Sequence[Array], indices: list[int]) -> Array | Sequence[Array]:
-        output, size = outputs[0], len(indices)
+    def _check_and_respond(self, output: Array, indices: list[int]) -> Array | Sequence[Array]:
+        size = len(indices)
         if self._labels is None:
             lengths = [max(self._token_counts[index], self._shortest) for index in indices]
             return without_padding(output.astype(RESPONSE_DTYPE, copy=False), lengths)
         scores = output.shape[1] if output.ndim == 2 else 0
         wanted, threshold = self._labels.class_count, self._options.threshold
         if threshold is None and scores >= self._fewest_scores and wanted in (None, scores):
-            return best_classes(output, 0)
+            return self._best_classes(output, len(output), 0)
         if output.size == size and threshold is not None:
             pairs = np.stack([np.full(size, threshold), output.reshape(size)], axis=1)
             return best_classes(pairs, 0)

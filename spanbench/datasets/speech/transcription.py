@@ -56,7 +56,7 @@ class Transcription:
         if self._request.generation:
             rows = generated_tokens(first, outputs[1])
             return [self._tokenizer.decode(row.tolist()) for row in rows]
-        if first.ndim != 3 or first.shape[2] <= max(self._ctc_symbols):
+        if first.ndim != 3 or first.shape[2] <= self._last_symbol:
             raise InputError(
                 f"the model's first output is {format_shape(first.shape[1:])} for a clip, which is "
                 "not a score for each frame and symbol; choose a speech recogniser"
@@ -71,6 +71,10 @@ class Transcription:
         best = scores.argmax(axis=1)
         merged = best[np.diff(best, prepend=-1) != 0]
         return "".join(self._ctc_symbols.get(symbol, "") for symbol in merged.tolist())
+
+    @cached_property
+    def _last_symbol(self) -> int:
+        return max(self._ctc_symbols)
 
     @cached_property
     def _ctc_symbols(self) -> dict[int, str]:

@@ -8,7 +8,7 @@ from spanbench.conf.registry import require
 from spanbench.conf.tasks import Detection
 from spanbench.datasets.base import Array, DatasetRequest
 from spanbench.datasets.files import data_file, json_contents, text_field
-from spanbench.datasets.vision.detections import find_detections
+from spanbench.datasets.vision.detections import check_detections, find_detections
 from spanbench.datasets.vision.image_recipes import (
     DETECTION_RECIPES,
     choose_recipe,
@@ -28,6 +28,7 @@ class Coco:
     response_dtype = np.dtype(np.float32)
 
     def __init__(self, request: DatasetRequest) -> None:
+        self._checked_shapes: set[tuple[object, ...]] = set()
         self.annotations_path = data_file(request, "coco", ANNOTATIONS, _LAYOUT)
         self._folder = self.annotations_path.parents[1] / "val2017"
         self._recipe, self.notes = choose_recipe(request, DETECTION_RECIPES, _DEFAULT_RECIPE)
@@ -62,9 +63,12 @@ class Coco:
         return [image if self._channels_last else image.transpose(2, 0, 1)]
 
     def respond(self, outputs: Sequence[Array], indices: list[int]) -> Sequence[Array]:
-        boxes, scores, labels, kept = find_detections(
-            outputs, self.detection, len(indices), self._label_count - self._label_offset
-        )
+        shapes = (len(indices), *[output.shape for output in outputs])
+        if shapes not in self._checked_shapes:
+            label_count = self._label_count - self._label_offset
+            check_detections(outputs, self.detection, len(indices), label_count)
+            self._checked_shapes.add(shapes)
+        boxes, scores, labels, kept = find_detections(outputs, self.detection)
         rows = np.empty((*scores.shape, 7), dtype=self.response_dtype)
         rows[..., 0] = np.array(indices)[:, None]
         rows[..., 1:5] = boxes

@@ -10,10 +10,9 @@ from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 
 
-def find_detections(
+def check_detections(
     outputs: Sequence[Array], layout: Detection, batch_size: int, label_count: int
-) -> tuple[Array, Array, Array, Array]:
-    """Return boxes as (ymin, xmin, ymax, xmax), scores, labels, and a mask of those to keep."""
+) -> None:
     named = dict(zip(layout.outputs, outputs, strict=False))
     found = named["boxes"].shape[1] if "boxes" in named and named["boxes"].ndim == 3 else -1
     expected = {
@@ -27,6 +26,13 @@ def find_detections(
     for name in expected.keys() & layout.outputs:
         if name not in named or named[name].shape != expected[name]:
             raise _unexpected(outputs, layout, label_count)
+
+
+def find_detections(
+    outputs: Sequence[Array], layout: Detection
+) -> tuple[Array, Array, Array, Array]:
+    """Return boxes as (ymin, xmin, ymax, xmax), scores, labels, and a mask of those to keep."""
+    named = dict(zip(layout.outputs, outputs, strict=False))
     if "logits" in named:
         logits = named["logits"].astype(np.float32, copy=False)
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
@@ -35,7 +41,7 @@ def find_detections(
         scores, labels = named["scores"], named["labels"]
     kept = ~(scores < layout.min_score)
     if "count" in named:
-        kept &= np.arange(found) < named["count"][:, None]
+        kept &= np.arange(scores.shape[1]) < named["count"][:, None]
     return _corners(named["boxes"], layout.box_order), scores, labels.astype(np.float32), kept
 
 

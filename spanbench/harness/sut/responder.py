@@ -26,7 +26,7 @@ class Responder:
     """
 
     def __init__(self) -> None:
-        self._layouts: dict[tuple[int, int], tuple[bytearray, list[lg.QuerySampleResponse]]] = {}
+        self._layouts: dict[tuple[int, int], tuple[memoryview, list[lg.QuerySampleResponse]]] = {}
 
     def complete(self, ids: list[int], rows: ResponseRows) -> None:
         count = len(ids)
@@ -43,12 +43,15 @@ class Responder:
                 response.id = sample_id
             lg.QuerySamplesComplete(responses)
 
-    def layout(self, count: int, size_bytes: int) -> tuple[bytearray, list[lg.QuerySampleResponse]]:
+    def layout(
+        self, count: int, size_bytes: int
+    ) -> tuple[memoryview, list[lg.QuerySampleResponse]]:
         """Return a buffer of `size_bytes`, and `count` responses that share it equally."""
         if (layout := self._layouts.get((count, size_bytes))) is None:
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
-            buffer, row_bytes = bytearray(size_bytes), size_bytes // count
+            # A view takes bytes in half the time that the array itself does.
+            buffer, row_bytes = memoryview(bytearray(size_bytes)), size_bytes // count
             start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
             responses = [
                 lg.QuerySampleResponse(0, start + row * row_bytes, row_bytes)
