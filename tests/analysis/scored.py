@@ -71,7 +71,7 @@ def scored(
             readings.append({**totals[worker], "end_ns": end_ns, "worker": worker})
         done += size
     (folder / layout.PERFORMANCE).mkdir(parents=True)
-    table = np.array(batches) + [EPOCH_NS, EPOCH_NS, EPOCH_NS, 0, 0]
+    table = np.array(batches) + np.array([EPOCH_NS, EPOCH_NS, EPOCH_NS, 0, 0])
     names = ("issued_ns", "start_ns", "end_ns", "size", "worker")
     write_table(folder / layout.BATCHES, pa.table(dict(zip(names, table.T, strict=True))))
     if arrivals is not None:

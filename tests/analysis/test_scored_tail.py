@@ -14,7 +14,7 @@ from spanbench.store.tables import read_columns, write_table
 from tests.analysis.scored import FAULTS, MS, RIVAL, computing, one_in_fifty, scored, stall
 from tests.analysis.traces import served, span_table
 
-ASLEEP = FAULTS["blocked"]
+ASLEEP, BUSY = FAULTS["blocked"], FAULTS["compute"]
 
 
 def tail(run):
@@ -125,11 +125,11 @@ def test_two_causes_share_one_batch(tmp_path):
         ({"pool_cpu_ns": 2 * MS}, {"pool_wait_ns": 20 * MS}, "cpu_wait"),
         # The caller works too, and the threads spin while they wait for each other, as in OpenMP.
         ({"cpu_ns": MS, "pool_cpu_ns": MS}, {"pool_cpu_ns": 20 * MS}, "blocked"),
-        ({"cpu_ns": MS, "pool_cpu_ns": MS}, {"cpu_ns": 20 * MS, "pool_wait_ns": 20 * MS}, "cpu_wait"),
-        # Ten huge pages are cleared, and a file is paged in.
-        ({"cpu_ns": MS}, {"cpu_ns": 20 * MS, "system_ns": 20 * MS, "minor_faults": 80}, "page_faults"),
+        ({"cpu_ns": MS, "pool_cpu_ns": MS}, BUSY | {"pool_wait_ns": 20 * MS}, "cpu_wait"),
+        # Huge pages are cleared; a file is paged in; a few faults come with other work.
+        ({"cpu_ns": MS}, BUSY | {"system_ns": 20 * MS, "minor_faults": 80}, "page_faults"),
         ({"cpu_ns": MS}, {"major_faults": 4}, "page_faults"),
-        ({"cpu_ns": MS}, {"cpu_ns": 20 * MS, "minor_faults": 80}, "compute"),
+        ({"cpu_ns": MS}, BUSY | {"minor_faults": 80}, "compute"),
         # Another thread collects garbage, and holds the interpreter lock.
         ({"cpu_ns": MS}, {"gc_ns": 20 * MS}, "gc"),
     ],
