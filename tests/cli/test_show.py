@@ -141,4 +141,4 @@ def test_on_every_backend_the_views_add_up_to_the_calls(backend):
     assert tax.figure("tax_ns") == pytest.approx(operators.figure("outside_ns"))
     assert cells(layers, "calls")["fc3"] == len(calls) == 2 * stages.figure("queries")
     assert sum(filter(None, cells(stages, "share").values())) == pytest.approx(1)
-    assert views.table("tail").figure("queries") == stages.figure("queries")
+    assert views.table("tail", "layer").figure("queries") == stages.figure("queries")

@@ -183,4 +183,5 @@ def schedule_ns(seed: int, qps: float, count: int) -> Ints:
     words = np.random.RandomState(seed % 2**32).randint(2**32, size=(count, 2), dtype=np.uint32)
     uniform = (words[:, 0] + words[:, 1] * 2.0**32) / 2.0**64
     gaps_ns = (-np.log1p(-uniform) / qps * 1e9).astype(np.int64)
-    return np.cumsum(gaps_ns) - gaps_ns
+    due_ns: Ints = np.cumsum(gaps_ns) - gaps_ns
+    return due_ns

@@ -182,7 +182,7 @@ class ScoredTail:
         return each_ns, behind_ns
 
     def _oldest_due_ns(self) -> Ints:
-        return self.queries.due_ns[np.cumsum(self.recorded.size) - self.recorded.size]
+        return self.queries.due_ns.take(np.cumsum(self.recorded.size) - self.recorded.size)
 
     def _hand_overs_ns(self) -> Floats:
         """Return how long each batch took to start, once it was due and its worker was free."""
@@ -195,7 +195,7 @@ class ScoredTail:
             follows = recorded.worker[order[1:]] == recorded.worker[order[:-1]]
             before, after = order[:-1][follows], order[1:][follows]
             ready_ns[after] = np.maximum(ready_ns[after], recorded.end_ns[before])
-        return np.maximum(recorded.start_ns - ready_ns, 0).astype(np.float64)
+        return np.asarray(np.maximum(recorded.start_ns - ready_ns, 0), np.float64)
 
     def _behind_ns(self, batches: Ints, due_ns: Ints, queued_ns: Floats) -> Floats:
         """Return how much of each query's wait is the backlog that stalls left, by their cause."""

@@ -85,8 +85,8 @@ def scored_table(tail: ScoredTail) -> Table:
         groups[UNEXPLAINED] = ~named
     rows: list[Row] = []
     for number, columns in groups.items():
-        cause = CAUSES[number]
-        name = "in the server" if number == UNEXPLAINED and recorded.is_served else cause.name
+        cause, is_rest = CAUSES[number], number == UNEXPLAINED
+        name = "in the server" if is_rest and recorded.is_served else cause.name
         own_ns = float(extra_ns[columns].sum())
         rows.append(
             {
@@ -95,8 +95,8 @@ def scored_table(tail: ScoredTail) -> Table:
                 "extra_ns": own_ns,
                 "share": own_ns / max(whole_ns, extra_ns[named].sum()) if whole_ns else 1.0,
                 "why": None,
-                "slow_ns": float(tail.slow_ns[columns].sum()),
-                "median_ns": float(tail.median_ns[columns].sum()),
+                "slow_ns": None if is_rest else float(tail.slow_ns[number]),
+                "median_ns": None if is_rest else float(tail.median_ns[number]),
                 "behind_ns": float(tail.behind_ns[columns].sum()) or None,
                 "queries": int(columns[culprit].sum()),
                 "trace_ids": None,
@@ -136,8 +136,8 @@ def _figures(tail: ScoredTail, stands_out: bool) -> list[Figure]:
     return [
         *figures,
         Figure("stands_out", "Stands out", Unit.TEXT, stands_out),
-        Figure("pattern", "Pattern", Unit.TEXT, when and when.pattern),
-        Figure("when", "When", Unit.TEXT, when and when.words),
+        Figure("pattern", "Pattern", Unit.TEXT, when.pattern if when else None),
+        Figure("when", "When", Unit.TEXT, when.words if when else None),
     ]
 
 
