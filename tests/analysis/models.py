@@ -26,3 +26,25 @@ def stalls_now_and_then():
 
     middle = nn.Sequential(OrderedDict(fc=nn.Linear(8, 8), stall=Stall()))
     return nn.Sequential(nn.Linear(8, 8), middle, nn.Linear(8, 2))
+
+
+def sleeps_for_its_input():
+    def model(x):
+        time.sleep(float(x.sum()))
+        return x
+
+    return model
+
+
+def stalls_late():
+    from torch import nn
+
+    calls = itertools.count()
+
+    class Stall(nn.Module):
+        def forward(self, x):
+            call = next(calls)
+            time.sleep(0.2 if call > 3000 and call % 25 == 0 else 0.0005)
+            return x
+
+    return nn.Sequential(OrderedDict(first=nn.Linear(8, 8), stall=Stall(), last=nn.Linear(8, 2)))

@@ -6,7 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from spanbench.report.terminal.progress import ProgressDisplay
-from spanbench.workflows.selftest import FAULTS, judge, record
+from spanbench.workflows.selftest import FAULTS, TAIL_FAULTS, check_tail, judge, record
+from tests.analysis.scored import FAULTS as COUNTERS
+from tests.analysis.scored import one_in_fifty, scored
 from tests.analysis.traces import cells
 
 
@@ -68,6 +70,27 @@ def test_it_fails_when_the_control_finds_something(runs):
     found = judge([runs[1], *runs[1:]])
     assert found.figure("passed") is False
     assert "in h.1.attn, where none was planted" in found.notes[0]
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(each, marks=pytest.mark.slow if each.kind == "gc" else pytest.mark.full)
+        for each in TAIL_FAULTS
+    ],
+    ids=lambda each: each.name,
+)
+def test_each_planted_tail_is_named_with_no_trace(fault, tmp_path):
+    run = record(fault, tmp_path, ProgressDisplay(quiet=True))
+    assert run.trace is None
+    assert run.rows("tail")[0]["kind"] == (fault.kind or "unexplained")
+    assert check_tail(fault, run)[1] == []
+
+
+def test_a_tail_passes_only_for_the_fault_that_was_planted(tmp_path):
+    run = scored(tmp_path, one_in_fifty(COUNTERS["gc"]))
+    assert [each.kind for each in TAIL_FAULTS if check_tail(each, run)[0]["passed"]] == ["gc"]
 
 
 @pytest.mark.full

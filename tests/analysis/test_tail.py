@@ -97,3 +97,15 @@ def test_an_overloaded_server_run_names_queueing():
     assert table(spans, "tail", "layer").rows[0]["name"] == "queue"
     first = findings(RunViews(run))[0]
     assert (first.view, "queue" in first.text) == ("stage", True)
+
+
+@pytest.mark.full
+@pytest.mark.alone
+def test_a_stall_that_starts_late_is_placed_in_its_layer():
+    run = spanbench.run(
+        f"{MODELS}:stalls_late", inputs="x:8:float32", threads=1, trace_level="framework"
+    )
+    first, *others = run.rows("tail")
+    assert (first["cause"], first["kind"], first["why"]) == ("stall", "layer", "blocked")
+    assert first["extra_ns"] == pytest.approx(200e6, rel=0.25)
+    assert not [row for row in others if row["kind"] == "layer"]
