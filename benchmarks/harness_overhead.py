@@ -2,8 +2,11 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import spanbench
 from benchmarks.bare_loadgen import run_bare
@@ -20,12 +23,20 @@ _BARE_TESTS = {
 
 def single_stream() -> list[Row]:
     """SingleStream, a model that does nothing: median latency"""
-    ours = {
+    plain = {
         "64 floats": _ours("SingleStream", inputs="x:64:float32"),
         "3x224x224": _ours("SingleStream", inputs="x:3x224x224:float32"),
-        "64 floats, with an arg-max": _ours("SingleStream", dataset="digits"),
     }
-    return _beside_bare("SingleStream", ours, lambda ns: f"{ns / 1000:.2f} µs", at_most=2)
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "labelled.npz")
+        np.savez(data, x=np.zeros((1024, 64), np.float32), labels=np.arange(1024) % 10)
+        classifying = {
+            "an arg-max on arrays": _ours("SingleStream", dataset="arrays", data_dir=data),
+            "an arg-max on digits": _ours("SingleStream", dataset="digits"),
+        }
+        rounds = _beside_bare("SingleStream", plain | classifying)
+    rows = rounds.rows(BARE, lambda ns: f"{ns / 1000:.2f} µs", plain | classifying, at_most=1.5)
+    return [replace(row, at_most=2) if row.name in classifying else row for row in rows]
 
 
 def offline() -> list[Row]:
@@ -34,17 +45,12 @@ def offline() -> list[Row]:
         "64 floats": _ours("Offline", inputs="x:64:float32", max_batch_size=32),
         "64 floats, with an arg-max": _ours("Offline", dataset="digits", max_batch_size=32),
     }
-    return _beside_bare("Offline", ours, lambda rate: f"{rate:,.0f} /s", at_least=0.8)
+    rounds = _beside_bare("Offline", ours)
+    return rounds.rows(BARE, lambda rate: f"{rate:,.0f} /s", ours, at_least=0.8)
 
 
-def _beside_bare(
-    scenario: str,
-    ours: dict[str, Callable[[], float]],
-    show: Callable[[float], str],
-    **target: float,
-) -> list[Row]:
-    rounds = Rounds({BARE: _bare(scenario), CONTROL: _bare(scenario)} | ours, ROUNDS)
-    return rounds.rows(BARE, show, ours, **target)
+def _beside_bare(scenario: str, ours: dict[str, Callable[[], float]]) -> Rounds:
+    return Rounds({BARE: _bare(scenario), CONTROL: _bare(scenario)} | ours, ROUNDS)
 
 
 def _bare(scenario: str) -> Callable[[], float]:

@@ -15,6 +15,7 @@ import spanbench
 from benchmarks.bare_loadgen import bare_command, run_bare
 from benchmarks.harness_overhead import BARE, CONTROL, DO_NOTHING
 from benchmarks.rounds import Rounds, Row, TargetRow
+from spanbench.analysis.tail.recorded import read_recorded
 from spanbench.store import layout
 from spanbench.store.tables import read_columns
 
@@ -24,6 +25,7 @@ PROBE_S = 1
 SEARCHED_QPS = (25_000, 800_000)
 PRECISION = 1.06
 OURS = "spanbench"
+TARGET_SHARE = 0.5
 
 STEADY_S, STEADY_QPS = 600, 2000
 SETTLING_S = 10
@@ -34,7 +36,26 @@ def server_peak() -> list[Row]:
     """Server at a 10 ms bound, a model that does nothing: the highest VALID rate"""
     probes = {BARE: _bare_is_valid, CONTROL: _bare_is_valid, OURS: _ours_is_valid}
     rounds = Rounds({name: partial(_peak_qps, each) for name, each in probes.items()}, ROUNDS)
-    return rounds.rows(BARE, lambda qps: f"{qps:,.0f} /s", [OURS], at_least=0.5)
+    rows = rounds.rows(BARE, lambda qps: f"{qps:,.0f} /s", [OURS], at_least=TARGET_SHARE)
+    return [*rows, *profile(round(TARGET_SHARE * rounds.median(BARE)))]
+
+
+def profile(qps: int) -> list[Row]:
+    """Return where the time goes at this rate, from the counters that the run itself records."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = _serve(folder, qps, PROBE_S, BOUND_MS)
+        recorded, times = read_recorded(run), run.latencies()
+    queries, scored_ns = len(times["latency_ns"]), run.performance.latency_ns["mean"]
+    each = {name: np.ptp(total) / queries for name, total in recorded.counters.totals.items()}
+    figures = {
+        "time between arrivals": f"{1e6 / qps:.1f} µs",
+        "mean batch size": f"{recorded.size.mean():.1f}",
+        "worker's CPU time a query": f"{each['cpu_ns'] / 1000:.1f} µs",
+        "worker's wait for a CPU a query": f"{each['cpu_wait_ns'] / 1000:.1f} µs",
+        "worker's sleeps a query": f"{each['voluntary_switches']:.2f}",
+        "share of latency before the hand-over": f"{1 - times['latency_ns'].mean() / scored_ns:.0%}",
+    }
+    return [Row(f"at {qps:,} /s, {name}", figure) for name, figure in figures.items()]
 
 
 def server_memory() -> list[Row]:
