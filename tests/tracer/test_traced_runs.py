@@ -6,6 +6,7 @@ import pytest
 
 import spanbench
 from spanbench.analysis.views.registry import RunViews
+from tests.serving.mock import mock_server
 from tests.span_tree import Tree
 from tests.support import brief, factory, logged, torch_factory
 
@@ -150,3 +151,13 @@ def test_the_stages_of_a_sampled_offline_query_add_up_without_a_false_wait(tmp_p
     idle = 1 - busy_ns / (batches["end_ns"][-1] - batches["issued_ns"][0])
     assert waiting["share"] == pytest.approx(idle, abs=0.01)
     assert waiting["share"] + sum(row["share"] or 0 for row in stages) == pytest.approx(1)
+
+
+def test_a_served_models_traced_pass_has_as_many_requests_as_its_scored_pass():
+    with mock_server(first_token_ms=5, per_token_ms=1) as mock:
+        run = spanbench.run(
+            mock.openai, concurrency=4, output_tokens=2, duration=0.3, trace_level="model"
+        )
+    tree = RunViews(run).tree
+    assert tree.is_kind("query").sum() == run.trace.queries == run.performance.samples
+    assert not tree.on_accelerator
