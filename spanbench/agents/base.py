@@ -11,6 +11,7 @@ from spanbench.datasets.base import Array
 from spanbench.models.artifact import Artifact
 from spanbench.models.conversion import Converter
 from spanbench.models.formats import FileFormat
+from spanbench.models.quantization import Quantizer
 from spanbench.tracer.operators import Capture, TraceTraits
 from spanbench.tracer.recorder import Recorder
 
@@ -119,6 +120,9 @@ class Backend:
     """Asks the server at a URL about its model. The backend's agent then implements `Served`."""
     roof_probe: Callable[[str, int], "RoofProbe"] | None = None
     """Given a device and a thread count, makes the work that shows the device's limits."""
+    quantizes: tuple[str, ...] = ()
+    """The values of `--quantize`, apart from `none`, that its `quantizer` can make."""
+    quantizer: Quantizer | None = None
 
 
 def load_on_use(target: str) -> Callable[..., Any]:

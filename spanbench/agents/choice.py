@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from spanbench.agents.lookup import backend_names, get_backend
+from spanbench.agents.lookup import backend_names, backends_with, get_backend
+from spanbench.conf.choices import Quantize
 from spanbench.conf.manifest import ANY_BACKEND, Manifest
 from spanbench.conf.registry import missing_modules
 from spanbench.conf.source import Source
@@ -21,7 +22,9 @@ def can_run(name: str, manifest: Manifest) -> bool:
     return model_format in formats or find_converter(model_format, formats) is not None
 
 
-def choose_backend(manifest: Manifest, asked: str | None) -> tuple[str | None, Source]:
+def choose_backend(
+    manifest: Manifest, asked: str | None, quantize: str = Quantize.NONE
+) -> tuple[str | None, Source]:
     """Return the backend's name and the model source that it will use.
 
     For a factory with no `--backend` the name is None, because only the child, which calls the
@@ -29,6 +32,8 @@ def choose_backend(manifest: Manifest, asked: str | None) -> tuple[str | None, S
     """
     for name in manifest.sources.keys() - {ANY_BACKEND, *backend_names()}:
         raise InputError(f"sources.{name}: {unknown_name('backend', name, backend_names())}")
+    if quantize != Quantize.NONE:
+        asked = _quantizing(manifest, asked, quantize)
     source = manifest.sources.get(ANY_BACKEND)
     if asked is None and source and source.factory and not manifest.generation:
         source_format(source)
@@ -56,5 +61,23 @@ def _first_able(manifest: Manifest) -> str:
             "torch.export, TorchScript, .keras, .h5, .tflite, frozen .pb, jax.export, .pte or "
             "-symbol.json file, a SavedModel, or FILE.py:FUNCTION"
         )
+    return _first_installed(able)
+
+
+def _quantizing(manifest: Manifest, asked: str | None, mode: str) -> str:
+    """Return the backend that will quantize the model, or refuse one that cannot."""
+    quantizing = backends_with(lambda backend: mode in backend.quantizes)
+    if not (able := [name for name in quantizing if can_run(name, manifest)]):
+        raise InputError(
+            f"--quantize {mode} needs {' or '.join(quantizing)}, which cannot run "
+            f"{manifest.name}; drop the flag, or give an ONNX or PyTorch model that does not "
+            "generate text"
+        )
+    if asked and mode not in get_backend(asked).quantizes:
+        raise InputError(f"{asked} has no --quantize {mode}; use --backend {' or '.join(able)}")
+    return asked or _first_installed(able)
+
+
+def _first_installed(able: list[str]) -> str:
     installed = [name for name in able if not missing_modules(get_backend(name).requires)]
     return (installed or able)[0]

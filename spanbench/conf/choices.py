@@ -72,6 +72,12 @@ class Dtype(Choice):
         return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
+class Quantize(Choice):
+    NONE = "none"
+    INT8_DYNAMIC = "int8-dynamic"
+    INT8_STATIC = "int8-static"
+
+
 def storage_dtype(dtype: str | None) -> str | None:
     """Return the type that values are stored in. TF32 is only a way to multiply float32 values."""
     return "float32" if dtype == "tf32" else dtype

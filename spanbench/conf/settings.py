@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Any
 
-from spanbench.conf.choices import Dtype, Mode, Rules, Scenario, TraceLevel
+from spanbench.conf.choices import Dtype, Mode, Quantize, Rules, Scenario, TraceLevel
 from spanbench.conf.declaration import (
     LOADGEN_COMMANDS,
     Declared,
@@ -36,6 +36,7 @@ MODEL, DATA, LOAD, SERVING, TRACE, OUTPUT = HELP_GROUPS = (
     "Output and timeouts",
 )
 
+DEFAULT_CALIBRATION_COUNT = 32
 _POSITIVE = {"gt": 0, "le": 10**9}
 _BATCHING_SCENARIOS = (
     Scenario.OFFLINE,
@@ -93,6 +94,7 @@ class RunSettings(SettingValues):
         default_help="the model's own",
         group=MODEL,
         metavar="TYPE",
+        default_depends_on=("quantize",),
         unfair_if_unequal="they computed in different precisions, {}",
         roles=Role.HEADLINE,
     )
@@ -437,6 +439,31 @@ class RunSettings(SettingValues):
         group=DATA,
         metavar="NAME",
         roles=Role.CHANGES_SAMPLES | Role.NOT_COMPARED,
+    )
+    quantize: Declared[Quantize, str] = Declared(
+        default=Quantize.NONE,
+        help="Convert the model to 8-bit integers first.",
+        group=MODEL,
+        metavar="MODE",
+        roles=Role.IN_MANIFEST | Role.HEADLINE,
+    )
+    calibration_dir: Declared[Path | None, StrPath] = Declared(
+        default=None,
+        help="Other data, in the format of `--data-dir`, that calibrates int8-static.",
+        default_help="items that are held out of the data set",
+        group=DATA,
+        metavar="DIR",
+        roles=Role.IN_MANIFEST | Role.INPUT_PATH | Role.NOT_COMPARED,
+    )
+    calibration_count: Declared[int | None, int] = Declared(
+        default=None,
+        help="The number of items that calibrate int8-static. With no `--calibration-dir` they are "
+        "held out of the data set, whatever `--quantize` is.",
+        default_help=f"{DEFAULT_CALIBRATION_COUNT} for int8-static",
+        group=DATA,
+        metavar="N",
+        limits=_POSITIVE,
+        roles=Role.IN_MANIFEST | Role.CHANGES_SAMPLES | Role.REPLAYED_AS_RESOLVED,
     )
 
     def loadgen_fields(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Find the layer that each node of ONNX Runtime's optimised graph came from."""
 
 import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +57,10 @@ class OnnxLayers:
     def scopes(self, node: str, kind: str) -> tuple[str, ...]:
         return self._scopes.get(self.source(node, kind), ())
 
+    def own_scopes(self, node: str) -> tuple[str, ...] | None:
+        """Return the layers of the original node that has this name, or None if there is none."""
+        return self._scopes.get(self._original(node))
+
     def source(self, node: str, kind: str) -> str:
         """Return the name of the original node that does most of this node's work."""
         return main_member(kind, self._original(node), self._graph, self._ran)
@@ -70,6 +75,28 @@ class OnnxLayers:
             *map(self._producer.get, self._outputs.get(node, ())),
         )
         return next((name for name in names if name and name in self._graph), "")
+
+
+def copy_layers(original: onnx.GraphProto, quantized: onnx.GraphProto) -> None:
+    """Give each node of a quantized graph the layers of the node that it was made from.
+
+    A node that only converts a tensor goes with the node that reads it, or else that wrote it.
+    """
+    layers, nodes = OnnxLayers(original, None), list(quantized.node)
+    found = [layers.own_scopes(re.sub(r"_quant(_\w+)?$", "", node.name)) for node in nodes]
+    of_reader: dict[str, tuple[str, ...]] = {}
+    for number, node in reversed(list(enumerate(nodes))):
+        if found[number] is None:
+            found[number] = next(filter(None, map(of_reader.get, node.output)), None)
+        if scopes := found[number]:
+            of_reader |= dict.fromkeys(node.input, scopes)
+    of_writer: dict[str, tuple[str, ...]] = {}
+    for node, scopes in zip(nodes, found, strict=True):
+        if scopes is None:
+            scopes = next(filter(None, map(of_writer.get, node.input)), ())
+        of_writer |= dict.fromkeys(node.output, scopes)
+        del node.metadata_props[:]
+        node.metadata_props.add(key=LAYERS_KEY, value="/".join(scopes))
 
 
 def load_graph(path: Path) -> onnx.GraphProto:

@@ -13,6 +13,7 @@ from spanbench.conf.inputs import STRING, Axis
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
 from spanbench.models.formats import cut_off_error
+from spanbench.models.quantization import INT8
 from spanbench.models.signature import BatchedInput, with_signature
 
 _WEIGHT_TYPES: dict[int, str] = {
@@ -63,17 +64,34 @@ def _batched_input(value: onnx.ValueInfoProto) -> BatchedInput:
 
 
 def _stored_dtype(graph: onnx.GraphProto) -> str | None:
-    """Return the type that most of the weights have."""
+    """Return the type that most of the weights have, or int8 if products are quantized."""
     constants = [
         attribute.t
         for node in graph.node
         if node.op_type == "Constant"
         for attribute in node.attribute
     ]
-    return commonest_dtype(
+    commonest = commonest_dtype(
         (_WEIGHT_TYPES[tensor.data_type], math.prod(tensor.dims))
         for tensor in [*graph.initializer, *constants]
         if tensor.data_type in _WEIGHT_TYPES
+    )
+    # Embedding tables stay in float32, and can outweigh all that is quantized.
+    return INT8 if commonest == "float32" and is_quantized(graph) else commonest
+
+
+def is_quantized(graph: onnx.GraphProto) -> bool:
+    """Return whether some convolution or matrix product has 8-bit weights."""
+    narrow = {each.name for each in graph.initializer if _WEIGHT_TYPES.get(each.data_type) == INT8}
+    narrow |= {
+        node.output[0]
+        for node in graph.node
+        if node.op_type == "DequantizeLinear" and node.input[0] in narrow
+    }
+    return any(
+        not narrow.isdisjoint(node.input)
+        for node in graph.node
+        if any(kind in node.op_type for kind in ("Conv", "MatMul", "Gemm"))
     )
 
 

@@ -151,6 +151,13 @@ def open_session(
     return session
 
 
+def quantization_tools() -> Any:
+    """Import the quantizer here, where the library's telemetry is sure to be off."""
+    from onnxruntime import quantization
+
+    return quantization
+
+
 def require_loadable(path: Path, what: str) -> None:
     """Have ONNX Runtime verify a file, and raise if it is not `what`."""
     try:

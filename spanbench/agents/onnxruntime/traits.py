@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from spanbench.agents.base import Backend, load_on_use
+from spanbench.conf.choices import Quantize
 from spanbench.conf.registry import missing_modules
 from spanbench.models.conversion import Converter
 from spanbench.models.formats import FileFormat
+from spanbench.models.quantization import Quantizer
 from spanbench.tracer.operators import TraceTraits
 
 _READER = "spanbench.agents.onnxruntime.reader"
+_QUANTIZATION = "spanbench.agents.onnxruntime.quantization"
 
 
 def _external_data_files(path: Path) -> list[Path]:
@@ -50,6 +53,15 @@ BACKEND = Backend(
             extra="onnxruntime",
             unsupported_dtypes=("bfloat16",),
         ),
+    ),
+    quantizes=(Quantize.INT8_DYNAMIC, Quantize.INT8_STATIC),
+    quantizer=Quantizer(
+        load_on_use(f"{_QUANTIZATION}:write_quantized"),
+        format="onnx",
+        file_name="model.onnx",
+        recipe=load_on_use(f"{_QUANTIZATION}:recipe"),
+        requires=("onnxruntime", "onnx"),
+        extra="onnxruntime",
     ),
     roof_probe=load_on_use("spanbench.agents.onnxruntime.roof_probe:OnnxRuntimeProbe"),
     why_random="An ONNX graph may have been exported in training mode, or have a Random operator.",

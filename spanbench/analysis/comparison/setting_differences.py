@@ -17,6 +17,7 @@ _NOT_COMPARED = {
     *names_with(Role.NOT_COMPARED),
     # A run's config also has these entries, which are not settings.
     *("comparison", "confirming", "source", "conf_name", "benchmark", "working_directory"),
+    "held_out_items",
 }
 _UNKNOWN_OF_A_SERVER = ("device", "dtype", "threads", "gpu", "gpu_driver")
 _CHOSEN_BY_A_SERVER = ("max_batch_size", "workers", "max_batch_delay_ms")

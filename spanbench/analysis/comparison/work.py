@@ -99,7 +99,7 @@ def different_samples(first: Result, second: Result) -> str | None:
     # The same data would have other bytes here, so only its origin can be compared.
     origins = (
         _unequal(name, setting(first, name), setting(second, name))
-        for name in ("dataset", "data_dir", "count")
+        for name in ("dataset", "data_dir", "count", "calibration_count")
     )
     return next(filter(None, origins), None)
 

@@ -19,6 +19,7 @@ from spanbench.agents.lookup import (
     require_installed,
 )
 from spanbench.agents.served.exchange import Served
+from spanbench.conf.choices import Dtype, Quantize
 from spanbench.datasets.base import item_count
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
@@ -32,13 +33,20 @@ from spanbench.harness.passes.first_calls import (
 from spanbench.harness.passes.input_checks import InputProbe, require_numeric_answers
 from spanbench.harness.passes.output_checks import CheckedModel, check_outputs
 from spanbench.harness.passes.padding import check_padding, with_padding
+from spanbench.harness.passes.quantizing import RunData, hold_out, quantized
 from spanbench.harness.passes.samples import read_samples, sample_bytes, sample_counts
-from spanbench.harness.passes.system import build_pipeline, load_agent, open_dataset, sample_loader
+from spanbench.harness.passes.system import (
+    build_pipeline,
+    load_agent,
+    loading_drawn,
+    open_dataset,
+    sample_loader,
+)
 from spanbench.harness.protocol.connection import SupervisorConnection
 from spanbench.harness.protocol.events import Phase
 from spanbench.harness.protocol.preparation import BatchChoice, Calibration, Prepared, PrepareJob
 from spanbench.harness.protocol.system import Serving, SystemSpec
-from spanbench.harness.rules.drawing import draw_evenly
+from spanbench.harness.rules.drawing import draw_evenly, skipping
 from spanbench.harness.sut.batching import bucket_sizes
 from spanbench.harness.sut.pool import Sample
 from spanbench.models.artifact import Artifact
@@ -73,13 +81,16 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
     dataset = open_dataset(dataset_name, data)
     if job.data.is_scored:
         require_scorable(dataset)
+    held_out = hold_out(job, dataset, connection)
     sample_count, loaded_count = sample_counts(
-        dataset, dataset_name, data.count, job.data.loaded_count, connection
+        dataset, dataset_name, data.count, job.data.loaded_count, held_out, connection
     )
     inputs = data.inputs or inputs_like(dataset.load(0), job.model.unbatched)
     needed = sample_count if job.data.is_scored else loaded_count
     drawn = draw_evenly(loaded_count, sample_count, job.data.sample_seed)
-    read = range(needed) if job.data.is_scored or not drawn else drawn
+    drawn = skipping(held_out.samples, drawn, loaded_count)
+    kept = skipping(held_out.samples, (), sample_count)
+    read = (kept or range(needed)) if job.data.is_scored or not drawn else drawn
     data_fingerprint, examples = read_samples(dataset, dataset_name, inputs, read, connection)
     inputs = with_sample_inputs(artifact.inputs, as_sampled(inputs, examples))
     artifact = replace(
@@ -91,10 +102,15 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
     if artifact.format not in get_backend(backend).formats:
         connection.begin(Phase(f"converting the model for {backend}"))
         artifact = _converted(artifact, backend, job, examples)
+    request, calibration_fingerprint = job.model.request, None
+    if job.quantizing.quantize is not Quantize.NONE:
+        run_data = RunData(data, dataset, read, held_out)
+        artifact, calibration_fingerprint = quantized(artifact, backend, job, run_data, connection)
+        request = replace(request, dtype=None)
 
     connection.begin(Phase("loading the model"))
     start_s = perf_counter()
-    request = replace(job.model.request, model=artifact)
+    request = replace(request, model=artifact)
     agent = load_agent(backend, request)
     load_s = perf_counter() - start_s + (fetch_s if artifact.format == "factory" else 0)
     for note in [*getattr(dataset, "notes", ()), *getattr(agent, "notes", ())]:
@@ -102,7 +118,9 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
 
     connection.begin(Phase("calling the model for the first time"))
     load_sample = sample_loader(dataset, artifact.inputs, connection)
-    probe = InputProbe(agent.predict, inputs, load_sample, sample_count, connection)
+    probe = InputProbe(
+        agent.predict, inputs, loading_drawn(load_sample, kept), sample_count, connection
+    )
     may_batch = artifact.batch_size or _largest_batch(job.batches, examples[0]) > 1
     is_tested = signature.is_batch_assumed and may_batch and artifact.max_batch_size != 1
     if is_tested and (why := probe.why_not_a_batch(artifact.batch_size)):
@@ -119,7 +137,7 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
     if dataset_name != SYNTHETIC and not getattr(dataset, "unscorable", None):
         require_numeric_answers(serving)
     serving = with_padding(serving, dataset, data.padding, len(examples), agent, connection)
-    build = partial(build_pipeline, agent, dataset, load_sample)
+    build = partial(build_pipeline, agent, dataset, load_sample, drawn=kept)
     serving = check_first_calls(build(serving), connection)
     check_padding(build, serving, min(needed, loaded_count), connection)
     if not serving.generates:
@@ -143,7 +161,7 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
         probed = samples_to_probe(drawn or range(loaded_count), serving.max_batch_size)
         # The few samples of a probe stand for many, so its batches may run on past their end.
         unsplit = replace(serving, splits_at_end_of_data=False)
-        calibrator = Calibrator(build(unsplit, probed), connection, len(probed), job.scratch)
+        calibrator = Calibrator(build(unsplit, drawn=probed), connection, len(probed), job.scratch)
         calibration = calibrator.calibrate(job.calibration)
     # The device is now the one found, so that no later pass can land on another.
     request = replace(request, device=agent.device)
@@ -157,7 +175,7 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
         identify_gpu(agent),
         _versions(get_backend(backend).requires),
         len(dataset),
-        min(data.count or len(dataset), item_count(dataset)),
+        min(data.count or len(dataset), item_count(dataset) - len(held_out.items)),
         sample_count,
         loaded_count,
         len(examples),
@@ -169,6 +187,9 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
         tuple(getattr(agent, "end_token_ids", ())),
         min_new_tokens=getattr(agent, "min_new_tokens", 0),
         output_checks=output_checks,
+        held_out_items=held_out.items,
+        held_out_samples=held_out.samples,
+        calibration_fingerprint=calibration_fingerprint,
     )
 
 
@@ -224,7 +245,8 @@ def _converted(
     artifact: Artifact, backend: str, job: PrepareJob, examples: list[Sample]
 ) -> Artifact:
     request, largest_batch = job.model.request, _largest_batch(job.batches, examples[0])
-    conversion = Conversion(request.dtype, examples[0], largest_batch, request.options)
+    dtype = request.dtype if job.quantizing.quantize is Quantize.NONE else Dtype.FLOAT32.value
+    conversion = Conversion(dtype, examples[0], largest_batch, request.options)
     converted = convert(artifact, get_backend(backend).formats, conversion)
     converted = as_converted(converted, artifact.inputs)
     # The exporter fixes any axis that the model's code depends on.

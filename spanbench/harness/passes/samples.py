@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from bisect import bisect_left
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -10,8 +11,10 @@ import numpy as np
 from spanbench.conf.inputs import InputSpec
 from spanbench.datasets.base import Dataset, item_count, samples_in
 from spanbench.errors import InputError
+from spanbench.harness.passes.quantizing import HeldOut
 from spanbench.harness.protocol.connection import SupervisorConnection
 from spanbench.harness.protocol.events import Phase
+from spanbench.harness.rules.drawing import skipping
 from spanbench.harness.sut.pool import Sample
 from spanbench.models.input_arrays import array_dtype
 from spanbench.models.signature import check_sample
@@ -29,14 +32,17 @@ def sample_counts(
     name: str,
     items: int | None,
     loaded_count: int | None,
+    held_out: HeldOut,
     connection: SupervisorConnection,
 ) -> tuple[int, int]:
     """Return how many samples the run uses, and how many LoadGen holds in memory at once."""
     if not len(dataset):
         raise InputError(f"{name} has no samples")
-    if (items or 0) > item_count(dataset):
-        connection.note(f"{name} has only {item_count(dataset):,} samples, so all of them are used")
-    sample_count = samples_in(dataset, items)
+    if (items or 0) > (total := item_count(dataset) - len(held_out.items)):
+        connection.note(f"{name} has only {total:,} samples, so all of them are used")
+    (last_item,) = skipping(held_out.items, (min(items or total, total) - 1,), 1)
+    end = samples_in(dataset, last_item + 1)
+    sample_count = end - bisect_left(held_out.samples, end)
     # In data that is sorted by length, the first sample is not typical.
     probed = sorted({0, sample_count // 2, sample_count - 1})
     mean_bytes = fmean(sample_bytes(dataset.load(index)) for index in probed)

@@ -69,7 +69,7 @@ def build_pipeline(
     drawn: Sequence[int] = (),
 ) -> Pipeline:
     """Build the pipeline. With `drawn`, its sample N is the data set's sample `drawn[N]`."""
-    load = _loading_drawn(load_sample, drawn)
+    load = loading_drawn(load_sample, drawn)
     return Pipeline(
         PaddingPool(load, serving) if serving.pad_values else SamplePool(load, serving.copy_inputs),
         batch_first(agent.predict, serving),
@@ -79,7 +79,7 @@ def build_pipeline(
     )
 
 
-def _loading_drawn(
+def loading_drawn(
     load_sample: Callable[[int], Sample], drawn: Sequence[int]
 ) -> Callable[[int], Sample]:
     return (lambda index: load_sample(drawn[index])) if drawn else load_sample
@@ -121,4 +121,4 @@ def load_system(
     if needs_whole_items and (item_ends := getattr(dataset, "item_ends", None)):
         drawn = with_whole_items(drawn, item_ends)
     pipeline = build_pipeline(agent, dataset, traced_load, system.serving, drawn)
-    return LoadedSystem(agent, dataset, pipeline, _loading_drawn(load_sample, drawn), load_s, drawn)
+    return LoadedSystem(agent, dataset, pipeline, loading_drawn(load_sample, drawn), load_s, drawn)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from spanbench.agents.base import ModelRequest
 from spanbench.agents.devices import GpuIdentity
-from spanbench.conf.choices import Scenario
+from spanbench.conf.choices import Quantize, Scenario
 from spanbench.conf.source import Source
 from spanbench.datasets.base import DatasetRequest
 from spanbench.harness.protocol.system import Serving, SystemSpec
@@ -38,6 +38,13 @@ class DataChoice:
     """An accuracy pass will follow, so every sample is checked and the data must have labels."""
     sample_seed: int | None = None
     """The seed that draws the loaded samples from the whole. With None, the first are loaded."""
+
+
+@dataclass(frozen=True)
+class QuantizeChoice:
+    quantize: Quantize = Quantize.NONE
+    calibration_count: int | None = None
+    calibration_dir: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,10 @@ class Prepared:
     min_new_tokens: int = 0
     """The minimum that the agent applies, which may be the model's own, or 0 if it is unknown."""
     output_checks: OutputChecks | None = None
+    held_out_items: tuple[int, ...] = ()
+    """The data set's items that are kept for calibration. The counts above leave them out."""
+    held_out_samples: tuple[int, ...] = ()
+    calibration_fingerprint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -112,3 +123,4 @@ class PrepareJob(Job[Prepared]):
     outputs_path: str
     scratch: str
     calibrates: bool = True
+    quantizing: QuantizeChoice = QuantizeChoice()

@@ -6,7 +6,7 @@ A draw maps each of LoadGen's indices to an index of the data set. An empty draw
 
 import random
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 Draw = tuple[int, ...]
@@ -28,6 +28,24 @@ def draw_evenly(count: int, total: int, seed: int | None) -> Draw:
 
 def with_whole_items(drawn: Draw, item_ends: Sequence[int]) -> Draw:
     """Add the other samples of each drawn item, because a part of an item cannot be scored."""
+    return samples_of(dict.fromkeys(bisect_right(item_ends, index) for index in drawn), item_ends)
+
+
+def samples_of(items: Iterable[int], item_ends: Sequence[int] | None) -> Draw:
+    """Return the samples of these items. With no `item_ends`, an item is one sample."""
+    if not item_ends:
+        return tuple(items)
     starts = [0, *item_ends]
-    items = dict.fromkeys(bisect_right(item_ends, index) for index in drawn)
     return tuple(index for item in items for index in range(starts[item], item_ends[item]))
+
+
+def skipping(held_out: Sequence[int], drawn: Draw, count: int) -> Draw:
+    """Turn a draw of `count` samples from those that are not held out into one from the whole.
+
+    `held_out` is in rising order.
+    """
+    if not held_out:
+        return drawn
+    # Each entry is the number of kept samples that come before a held-out one.
+    kept_before = [index - number for number, index in enumerate(held_out)]
+    return tuple(place + bisect_right(kept_before, place) for place in drawn or range(count))

@@ -54,7 +54,8 @@ def departures(
         found.append("synthetic samples")
     elif benchmark and dataset != benchmark.dataset:
         found.append("another data set")
-    if settings.count or used["accuracy_sample_count_override"]:
+    is_held_out = settings.calibration_count and not settings.calibration_dir
+    if settings.count or is_held_out or used["accuracy_sample_count_override"]:
         found.append("part of the data set")
     if settings.options.keys() & set(DECODING_OPTIONS):
         found.append("other decoding")

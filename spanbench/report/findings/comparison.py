@@ -10,6 +10,7 @@ from spanbench.analysis.comparison.gate import (
     why_scores_differ,
 )
 from spanbench.analysis.table import Unit
+from spanbench.conf.choices import Quantize
 from spanbench.report.findings.summary import describe_scores
 from spanbench.report.units import counted, duration_ns, format_cell, significant, size_bytes
 from spanbench.report.wording import Notice
@@ -24,7 +25,8 @@ def title(comparison: Comparison) -> str:
     subject = str(shared.get("model_name", "Models"))
     if "backend" in shared:
         subject += f" on {shared['backend']}"
-    system = [str(shared[name]) for name in ("device", "dtype") if name in shared]
+    precision = "dtype" if shared.get("quantize") in (None, Quantize.NONE) else "quantize"
+    system = [str(shared[name]) for name in ("device", precision) if name in shared]
     if isinstance(threads := shared.get("threads"), int):
         system.append(counted(threads, "thread"))
     load = [str(shared[name]) for name in ("scenario", "dataset") if name in shared]

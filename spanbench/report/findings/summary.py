@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from spanbench.analysis.statistics.repeats import busiest_cores, parts
+from spanbench.conf.choices import Quantize
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
 from spanbench.report.wording import SummaryLine
 from spanbench.store import layout
@@ -46,12 +47,19 @@ _PERCENTILE_FIELDS = {
 }
 
 
+def precision(result: Result) -> str | None:
+    """Return the kind of quantization, or else the type that the model computed in."""
+    is_plain = setting(result, "quantize") in (None, Quantize.NONE)
+    found: str | None = setting(result, "dtype" if is_plain else "quantize")
+    return found
+
+
 def describe_system(result: Result) -> str:
     device = " ".join(filter(None, (setting(result, "device"), result.environment.gpu)))
     if is_served(result):
         device = setting(result, "source")["url"]
     threads = setting(result, "threads")
-    parts = [device, setting(result, "dtype"), threads and counted(threads, "thread")]
+    parts = [device, precision(result), threads and counted(threads, "thread")]
     if (workers := setting(result, "workers") or 1) > 1:
         parts.append(f"{workers} {'requests at once' if is_served(result) else 'workers'}")
     parts += [f"{key}={value}" for key, value in (setting(result, "options") or {}).items()]

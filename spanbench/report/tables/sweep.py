@@ -14,7 +14,7 @@ from spanbench.analysis.sweep import (
     Workload,
 )
 from spanbench.analysis.table import Cell, Column, Figure, Row, Table, Unit
-from spanbench.conf.choices import Scenario
+from spanbench.conf.choices import Quantize, Scenario
 from spanbench.conf.vary import BOUNDS, describe_values
 from spanbench.report.findings.capacity import FIGURE_NAMES, capacity_notices
 from spanbench.report.units import counted, duration_ns
@@ -54,7 +54,7 @@ _READ_FIRST_WITH_TOKENS = (
     *("first_token_p99_ns", "per_output_token_p99_ns", "failed_requests", "goodput_per_second"),
     *("first_token_p50_ns", "per_output_token_p50_ns"),
 )
-_SHOWN_SETTINGS = ("backend", "device", "dtype", "scenario", "dataset")
+_SHOWN_SETTINGS = ("backend", "device", "dtype", "quantize", "scenario", "dataset")
 
 
 def cells_table(sweep: SweepResults) -> Table:
@@ -240,7 +240,8 @@ def describe_shared(sweep: SweepResults) -> str:
         for name in _SHOWN_SETTINGS
         if name not in sweep.state.axes
     ]
-    return ", ".join(filter(None, (values.pop() for values in found if len(values) == 1)))
+    shared = (values.pop() for values in found if len(values) == 1)
+    return ", ".join(value for value in shared if value not in ("", Quantize.NONE))
 
 
 def errors_in(sweep: SweepResults) -> dict[str, str]:

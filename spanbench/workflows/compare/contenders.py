@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from spanbench.agents.lookup import get_backend
+from spanbench.conf.choices import Quantize
 from spanbench.conf.declaration import Role
 from spanbench.conf.settings import SETTINGS, RunSettings, check_settings, flag_for, names_with
 from spanbench.conf.vary import (
@@ -22,6 +24,7 @@ from spanbench.errors import InputError
 from spanbench.store.run_folder import Run, load
 from spanbench.workflows.compare.served import plan_together
 from spanbench.workflows.run.plan import Plan
+from spanbench.workflows.run.quantizing import on_shared_terms
 from spanbench.workflows.sweep.lengths import check_length
 from spanbench.workflows.trials.peak import require_searchable
 
@@ -54,7 +57,8 @@ def plan_contenders(
         dict(zip(keys, each, strict=True)) for each in itertools.product(*(a.values for a in axes))
     ]
     stored_names, baseline = list(stored), next((run.config for run in stored.values()), None)
-    asked = [apply_values(settings, values) for values in grid]
+    grid = _without_unquantizable(grid)
+    asked = on_shared_terms([apply_values(settings, values) for values in grid])
     plans, labelled_by = _distinct(plan_together(asked, baseline), grid)
     if len(stored_names) + len(plans) < 2:
         raise InputError(
@@ -69,6 +73,20 @@ def plan_contenders(
         for plan, own_keys in zip(plans, labelled_by, strict=True)
     ]
     return dict(zip(_numbered([*stored_names, *names])[len(stored_names) :], plans, strict=True))
+
+
+def _without_unquantizable(grid: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Drop each pair of a backend and a quantization that it lacks, if both are in other pairs."""
+    if not {"backend", "quantize"} <= grid[0].keys():
+        return grid
+    able = [
+        values
+        for values in grid
+        if Quantize.parse(values["quantize"])
+        in (Quantize.NONE, *get_backend(values["backend"].lower()).quantizes)
+    ]
+    used = {item for values in able for item in values.items()}
+    return able if all(values.items() <= used for values in grid) else grid
 
 
 def _distinct(

@@ -26,7 +26,7 @@ from spanbench.workflows.run.served import with_served_task
 Config = Mapping[str, Setting]
 """What `result.json` says of the run in process from which a served contender borrows."""
 
-_ONLY_IN_PROCESS = ("device", "dtype", "threads", "python", "max_batch_delay_ms")
+_ONLY_IN_PROCESS = ("device", "dtype", "threads", "python", "quantize", "max_batch_delay_ms")
 _METADATA_TIMEOUT_S = 10
 
 

@@ -40,6 +40,8 @@ def repeated_settings(
         if not SETTINGS[name].loadgen_key or name in beside_loadgen
         if each.by_user or name in (*_REPEATED_AS_RESOLVED, "samples_per_query")
     }
+    if setting(run, "held_out_items"):
+        repeated["calibration_count"] = setting(run, "calibration_count")
     if is_served(run):
         repeated = {n: v for n, v in repeated.items() if n not in ("device", "threads")}
     if run.accuracy is None and "mode" in repeated and not run.config["mode"].by_user:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from spanbench.agents.served.exchange import REMOTE_DEVICE
+from spanbench.conf.choices import Quantize
 from spanbench.conf.settings import SETTINGS, RunSettings
 from spanbench.harness.protocol.preparation import Prepared
 from spanbench.harness.rules.load_settings import LoadGenSettings
@@ -46,6 +47,9 @@ def _as_prepared(settings: RunSettings, prepared: Prepared) -> RunSettings:
         .refined("model", constants=constants, unbatched=layout.is_unbatched)
         .resolved("default", count=prepared.item_count)
     )
+    if settings.quantize is not Quantize.NONE:
+        # A `--dtype float32` was only the starting point, and int8 is no value for that flag.
+        settings = settings.resolved("model", dtype=prepared.dtype)
     if (batch_size := system.serving.max_batch_size) != settings.max_batch_size:
         settings = settings.resolved("model", max_batch_size=batch_size)
     return settings
@@ -79,6 +83,10 @@ def _model_facts(prepared: Prepared) -> dict[str, Any]:
         facts["generation"] = asdict(generation) | {"min_new_tokens": prepared.min_new_tokens}
     if system.model.device == REMOTE_DEVICE:
         facts["model_name"] = system.model.model.entry
+    if prepared.held_out_items:
+        facts["held_out_items"] = list(prepared.held_out_items)
+    if prepared.calibration_fingerprint:
+        facts["calibration_fingerprint"] = prepared.calibration_fingerprint
     if system.data.tokenizer:
         facts["tokenizer"] = system.data.tokenizer
     return facts

@@ -19,7 +19,7 @@ from spanbench.harness.protocol.preparation import Prepared
 from spanbench.harness.protocol.requests import read_requests
 from spanbench.harness.protocol.system import COPYING_NOTE
 from spanbench.harness.protocol.timings import read_arrivals_ns, read_timings
-from spanbench.harness.rules.drawing import draw_evenly
+from spanbench.harness.rules.drawing import draw_evenly, skipping
 from spanbench.harness.rules.official import departures
 from spanbench.harness.rules.performance import read_performance, with_request_figures
 from spanbench.harness.rules.request_figures import Successes
@@ -205,6 +205,7 @@ class Passes:
         test = self._test(self._accuracy, logs := self._folder / layout.UNFINISHED)
         self._note_subset("accuracy is scored on", count := self._accuracy_count)
         drawn = draw_evenly(count, prepared.sample_count, self._plan.sample_seed)
+        drawn = skipping(prepared.held_out_samples, drawn, count)
         job = AccuracyJob(
             replace(prepared.system, drawn=drawn), replace(test, accuracy=True, sample_count=count)
         )

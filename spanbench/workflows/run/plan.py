@@ -23,6 +23,7 @@ from spanbench.harness.protocol.preparation import (
     DataChoice,
     ModelChoice,
     PrepareJob,
+    QuantizeChoice,
 )
 from spanbench.harness.protocol.system import Serving
 from spanbench.harness.protocol.wire import filled_from
@@ -35,6 +36,7 @@ from spanbench.models.urls import TEXT_API
 from spanbench.store import layout
 from spanbench.store.cache_space import limit_bytes
 from spanbench.workflows.run.environment import usable_cores
+from spanbench.workflows.run.quantizing import with_quantization
 from spanbench.workflows.run.served import as_served, with_served_task
 from spanbench.workflows.run.task import complete_task
 
@@ -96,6 +98,7 @@ class Plan:
         """Return the first child's job. A field of a request gets the setting of the same name."""
         settings = self.settings
         request = filled_from(ModelRequest, settings, model=NOT_FETCHED, threads=self.threads)
+        calibration_dir = settings.calibration_dir and str(settings.calibration_dir.absolute())
         return PrepareJob(
             model=filled_from(ModelChoice, settings, source=self.source, request=request),
             data=self._data_choice(),
@@ -103,6 +106,7 @@ class Plan:
             calibration=self._calibration_request(),
             outputs_path=str(folder.absolute() / layout.OUTPUTS),
             scratch=str(scratch),
+            quantizing=filled_from(QuantizeChoice, settings, calibration_dir=calibration_dir),
         )
 
     def _data_choice(self) -> DataChoice:
@@ -168,7 +172,7 @@ def plan_run(asked: RunSettings) -> Plan:
     manifest, settings = complete_task(manifest, settings)
     if asked.model.startswith(HUB_PREFIX):
         manifest = with_hub_files(manifest)
-    backend, source = choose_backend(manifest, settings.backend)
+    backend, source = choose_backend(manifest, settings.backend, settings.quantize)
     settings = settings.filled("model", backend=backend)
     require_weights(source)
     if settings.python:
@@ -181,7 +185,7 @@ def plan_run(asked: RunSettings) -> Plan:
     loadgen, notes = resolve_rules(settings, manifest.name_in_rules, user_conf, generates)
     if settings.rules is Rules.MLPERF and (known := manifest.benchmark) and known.last_round:
         notes.append(f"MLPerf retired {known.name} on {known.dataset} after {known.last_round}")
-    settings = _with_dataset(settings, notes)
+    settings = with_quantization(_with_dataset(settings, notes))
     if settings.scenario is Scenario.CONCURRENT:
         settings = settings.filled("default", concurrency=1)
     if source.url:

@@ -14,6 +14,7 @@ from spanbench.models.reference import resolve_reference
 from spanbench.store.atomic import remove
 from spanbench.store.sweep import CellRecord, SweepState, cell_folder, claimed, write_state
 from spanbench.workflows.run.plan import plan_run
+from spanbench.workflows.run.quantizing import on_shared_terms
 from spanbench.workflows.sweep.estimate import expected_s, remaining_s
 from spanbench.workflows.sweep.lengths import check_length, with_declared_inputs
 from spanbench.workflows.sweep.resume import (
@@ -44,9 +45,10 @@ class Sweep:
         self._grid = build_grid(_with_defaults(request))
         if self._grid.shared.find_peak:
             require_searchable(self._grid.shared)
+        shared = on_shared_terms([cell.settings for cell in self._grid.cells])
         self._candidates = [
-            Candidate(cell.values, cell.settings, cell_folder(cell.values))
-            for cell in self._grid.cells
+            Candidate(cell.values, settings, cell_folder(cell.values))
+            for cell, settings in zip(self._grid.cells, shared, strict=True)
         ]
         self._expected_s = _plan_cells(self._candidates)
         self._sources = SourceFiles(self._grid)

@@ -47,6 +47,12 @@ class SourceFiles:
                 self._files[_named("tokenizer", cell.values)] = files
             if settings.data_dir:
                 data_dirs[_named("data_dir", cell.values)] = settings.data_dir
+            if folder := settings.calibration_dir:
+                name = _named("calibration_dir", cell.values)
+                if folder.is_file():
+                    self._files[name] = [folder]
+                else:
+                    data_dirs[name] = folder
         self._stamps = {name: _stamps(files) for name, files in self._files.items()}
         self.fingerprints = {name: _contents(files) for name, files in self._files.items()}
         self.fingerprints |= {name: _listing(folder) for name, folder in data_dirs.items()}
