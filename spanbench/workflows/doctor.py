@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from spanbench.agents.choice import can_run
-from spanbench.agents.lookup import backend_names, require_installed
+from spanbench.agents.lookup import backend_names, backends_with, require_installed
 from spanbench.analysis.trace.hardware import TOO_SHORT
 from spanbench.conf.choices import TraceLevel
 from spanbench.conf.settings import check_settings
@@ -39,6 +39,9 @@ _INTEL_VENDOR_ID = "0x8086"
 def diagnose(backends: Sequence[str], device: str | None, listener: Listener) -> Diagnosis:
     for name in set(backends) - set(backend_names()):
         raise InputError(f"--backend: {unknown_name('backend', name, backend_names())}")
+    served = backends_with(lambda backend: backend.describe_served)
+    for name in set(backends) & set(served):
+        raise InputError(f"--backend: {name} needs a server; check it with `spanbench run URL`")
     asked = device and check_settings(model=_MODEL, device=device).device
     versions = describe_environment().versions
     counters: dict[str, Check] = {}
@@ -46,7 +49,7 @@ def diagnose(backends: Sequence[str], device: str | None, listener: Listener) ->
         devices = list(_devices(Path(scratch), listener))
         present = [each.device for each in devices if each.check.state == "works"]
         checks = []
-        for backend in backends or backend_names():
+        for backend in backends or [name for name in backend_names() if name not in served]:
             if problem := _why_not_tried(backend):
                 checks.append(BackendCheck(backend, None, Check("unavailable", problem), {}))
                 continue

@@ -51,6 +51,8 @@ class Serving:
     """No batch holds samples from two of an Offline query's passes over the loaded samples."""
     concurrency: int | None = None
     """If this is set, only so many of an Offline query's samples are in flight at a time."""
+    token_dtype: str = "int64"
+    """The type of the token ids that LoadGen logs, for an answer and for its first token."""
 
     @property
     def samples_at_once(self) -> int:

@@ -177,7 +177,8 @@ def _answer_with_tokens(
         nonlocal first_token_ns
         awaited.first_tokens, first_token_ns = None, perf_counter_ns()
         # A padded batch has more rows than samples.
-        responses, _keep_alive = responses_for(ids, tokens[: len(ids)].astype(np.int64))
+        first_tokens = tokens[: len(ids)].astype(pipeline.serving.token_dtype)
+        responses, _keep_alive = responses_for(ids, first_tokens)
         lg.FirstTokenComplete(responses)
 
     awaited.first_tokens = send_first

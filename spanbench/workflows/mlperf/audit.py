@@ -189,7 +189,7 @@ class _Audit:
             sample_concatenate_permutation=0,
         )
         checks = compliance.honest_tokens(
-            folder / layout.ACCURACY_LOG, self._test.scenario, self._prepared.end_token_ids
+            folder / layout.ACCURACY_LOG, self._test.scenario, self._prepared.end_token_ids, self._system.serving.token_dtype,
         )
         passed = {check.name: check.passed for check in checks}
         lines = (

@@ -90,13 +90,15 @@ def repeats_no_faster(first_ns: Sequence[int], again_ns: Sequence[int]) -> Audit
     return AuditCheck(name="repeats", passed=not is_cached, detail=detail)
 
 
-def honest_tokens(log: Path, scenario: Scenario, end_ids: Collection[int]) -> list[AuditCheck]:
+def honest_tokens(
+    log: Path, scenario: Scenario, end_ids: Collection[int], token_dtype: str
+) -> list[AuditCheck]:
     """Check each response's first token, end token and length (TEST06).
 
     Offline reports no first token, so that check is left out there.
     """
     entries = json.loads(log.read_bytes())
-    answers = [(entry, _tokens(entry["data"])) for entry in entries]
+    answers = [(entry, _tokens(entry["data"], token_dtype)) for entry in entries]
     faults = {
         FIRST_TOKEN: (
             "do not begin with the token that was timed, which can happen with beam search",
@@ -126,6 +128,6 @@ def honest_tokens(log: Path, scenario: Scenario, end_ids: Collection[int]) -> li
     ]
 
 
-def _tokens(hex_digits: str) -> list[int]:
-    tokens: list[int] = np.frombuffer(bytes.fromhex(hex_digits), np.int64).tolist()
+def _tokens(hex_digits: str, dtype: str) -> list[int]:
+    tokens: list[int] = np.frombuffer(bytes.fromhex(hex_digits), dtype).tolist()
     return tokens

@@ -79,11 +79,12 @@ class Plan:
 
     @property
     def serving(self) -> Serving:
-        settings = self.settings
+        settings, generation = self.settings, self.manifest.generation
         return filled_from(
             Serving,
             settings,
-            generates=self.manifest.generation is not None,
+            generates=generation is not None,
+            token_dtype=(generation and generation.response_dtype) or Serving.token_dtype,
             splits_at_end_of_data=settings.scenario is Scenario.OFFLINE
             and (settings.rules is Rules.MLPERF or self.loadgen.values[_EQUAL_ISSUE]),
         )

@@ -153,12 +153,14 @@ def test_a_changed_model_is_refused_from_any_folder(cli, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_language_models_tokens_pass(cli):
+@pytest.mark.parametrize("dtype", [pytest.param("int64", marks=pytest.mark.full), "int32"])
+def test_a_language_models_tokens_pass(cli, dtype):
     articles.write_articles(*((text, text) for text in ("cat sat", "dogs ran far")))
     Path("echo.toml").write_text(f"""
         dataset = "cnn"
         sources.default.factory = "{ROOT / "tests/language_factories.py"}:echo"
         preprocess.tokenizer = "tokenizer.json"
+        generation.response_dtype = "{dtype}"
     """)
     spanbench.run("echo.toml", data_dir=".", duration=0.1, out="run")
     done = cli("audit", "run", "--test", "TEST06", "--test", "TEST04")
@@ -166,6 +168,8 @@ def test_a_language_models_tokens_pass(cli):
     assert Path("run/audit/TEST06/verify_accuracy.txt").read_text() == (
         "First token check pass: True\nEOS check pass: True\nSample length check pass: True\n"
     )
+    logged = json.loads(Path("run/audit/TEST06/mlperf_log_accuracy.json").read_text())
+    assert {len(bytes.fromhex(each["token_data"])) for each in logged} == {np.dtype(dtype).itemsize}
 
 
 @pytest.mark.parametrize(
@@ -177,11 +181,12 @@ def test_a_language_models_tokens_pass(cli):
         ([5, 6, 1], 5, 4, ["token count"]),
     ],
 )
-def test_each_dishonest_token_count_is_named(tokens, first, count, failed):
-    data, token_data = (np.int64(each).tobytes().hex() for each in (tokens, first))
+@pytest.mark.parametrize("dtype", ["int64", "int32"])
+def test_each_dishonest_token_count_is_named(tokens, first, count, failed, dtype):
+    data, token_data = (np.array(each, dtype).tobytes().hex() for each in (tokens, first))
     entry = {"data": data, "token_data": token_data, "token_count": count}
     Path("log.json").write_text(json.dumps([entry]))
-    checks = compliance.honest_tokens(Path("log.json"), Scenario.SERVER, end_ids=[1])
+    checks = compliance.honest_tokens(Path("log.json"), Scenario.SERVER, [1], dtype)
     assert [check.name for check in checks if not check.passed] == failed
 
 
