@@ -32,9 +32,9 @@ def chunk(finish_reason=None, **delta):
     return b"data: " + json.dumps({"choices": choices}, ensure_ascii=False).encode() + b"\n\n"
 
 
-def read(*pieces):
+def read(*pieces, count_tokens=None):
     exchange = Exchange()
-    return asyncio.run(read_stream(exchange, Response(pieces))), exchange
+    return asyncio.run(read_stream(exchange, count_tokens, Response(pieces))), exchange
 
 
 ROLE, STOP, DONE = chunk(role="assistant", content=""), chunk("stop"), b"data: [DONE]\n\n"
@@ -64,7 +64,42 @@ def test_a_stream_reads_alike_however_it_is_split_and_ended(stream, size):
 
 def test_reasoning_is_timed_but_is_not_the_answer():
     text, exchange = read(ROLE, chunk(reasoning_content="hm"), chunk(content="yes"), STOP)
-    assert (text, exchange.reasoning, len(exchange.chunks_ns)) == ("yes", "hm", 2)
+    assert (text, exchange.output_tokens, len(exchange.chunks_ns)) == ("yes", 2, 2)
+
+
+def usage(tokens, reasoning=0):
+    counts = {"completion_tokens": tokens}
+    counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    return b"data: " + json.dumps({"usage": counts}).encode() + b"\n\n"
+
+
+ONE, THREE, FULL = chunk(content=" a"), chunk(content=" a b c"), chunk("length")
+
+
+@pytest.mark.parametrize(
+    ("first", "ending", "has_tokenizer", "total"),
+    [
+        pytest.param(ONE, FULL + usage(3), False, 3, id="one token"),
+        pytest.param(ONE * 3, FULL + usage(5), False, 5, id="chunks that arrive together"),
+        pytest.param(THREE, FULL + usage(5), True, 5, id="a chunk that the tokenizer counts"),
+        pytest.param(THREE, STOP, True, 5, id="no usage"),
+        pytest.param(THREE + usage(3), FULL + usage(5), False, 5, id="a running count"),
+        pytest.param(ONE, STOP + usage(4), False, 4, id="an end token"),
+        pytest.param(ONE, STOP + usage(93, reasoning=90), False, 93, id="hidden reasoning"),
+        pytest.param(chunk(reasoning="hm"), STOP + usage(3, 1), False, 3, id="shown reasoning"),
+    ],
+)
+def test_the_time_per_token_is_shared_among_the_tokens_that_came_later(
+    first, ending, has_tokenizer, total
+):
+    count_words = (lambda text: len(text.split())) if has_tokenizer else None
+    _, exchange = read(ROLE, first, ONE, ONE, ending, count_tokens=count_words)
+    assert (exchange.output_tokens, exchange.later_tokens) == (total, 2)
+
+
+def test_an_empty_answer_does_not_hide_that_the_server_counts_tokens():
+    _, exchange = read(ROLE, STOP + usage(0))
+    assert (exchange.output_tokens, exchange.counted_by) == (0, "server")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ def requests(*rows):
             "last_token_ns": np.where(first, end, 0) * MS,
             "end_ns": end * MS,
             "output_tokens": tokens,
+            "later_tokens": np.where(first == end, 0, tokens - 1),
             "failure": failure,
             "input_tokens": unknown,
             "cached_tokens": unknown,
@@ -45,11 +46,16 @@ def test_an_answer_that_is_empty_or_in_one_piece_gives_no_time_of_zero():
     assert all(words in notes for words in ("were empty", "in one piece", "not 9"))
 
 
+@pytest.mark.parametrize(("bound_ms", "share"), [(9, 0), (10, 1)])
+def test_an_answer_in_one_piece_does_not_pass_the_bound_per_token_for_free(bound_ms, share):
+    assert requests((0, 90, 90, 9, 0)).share_within(Bounds(per_token_ns=bound_ms * MS)) == share
+
+
 def test_goodput_needs_every_bound_and_each_broken_one_is_named():
     found = requests((0, 10, 50, 5, 0), (0, 80, 120, 5, 0), (0, 10, 170, 5, 0), (0, 10, 990, 99, 0))
     bounds = Bounds(latency_ns=500 * MS, first_token_ns=50 * MS, per_token_ns=20 * MS)
     assert found.share_within(bounds) == 0.25
-    assert [reason.text[:6] for reason in found.broken_bounds(bounds)] == ["1 of 4"] * 3
+    assert [reason.text[:6] for reason in found.broken_bounds(bounds, "--qps")] == ["1 of 4"] * 3
     assert found.share_within(Bounds()) == 1
 
 

@@ -42,7 +42,8 @@ class Behaviour:
     tokens: int = 16
     """The length of an answer, unless the request sets `max_tokens`."""
     tokens_per_chunk: int = 1
-    """The first chunk always has one token, so that the delays mean the same."""
+    first_chunk_tokens: int = 1
+    """A chunk is sent when its last token is due, so more than one delays the first chunk."""
     slots: int = 0
     """Requests beyond this many wait in a queue. Zero means no limit."""
     usage: bool = True
@@ -280,7 +281,8 @@ class Server:
         async with self.slots:
             first, sent = self.start_time(entry) + behaviour.first_token_ms / 1000, 0
             while sent < count:
-                size = min(behaviour.tokens_per_chunk, count - sent) if sent else 1
+                size = behaviour.tokens_per_chunk if sent else behaviour.first_chunk_tokens
+                size = min(size, count - sent)
                 sent += size
                 await sleep_until(first + (sent - 1) * behaviour.per_token_ms / 1000)
                 entry["sent"].append(time.monotonic())

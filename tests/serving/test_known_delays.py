@@ -60,6 +60,17 @@ def test_a_server_with_no_usage_no_done_and_no_ignore_eos(cli, flags, counted_by
     assert "ignore_eos" in done.err
 
 
+@pytest.mark.full
+def test_a_first_chunk_of_many_tokens_does_not_get_a_slow_server_within_its_bound(cli):
+    """To LoadGen, 15 tokens follow the first in 80 ms. Really 4 do."""
+    with mock_server(per_token_ms=20, first_chunk_tokens=12) as mock:
+        flags = "--scenario Server --qps 150 --duration 1 --max-tpot-ms 15 --max-ttft-ms 5000"
+        done, result = run(cli, mock.openai, f"{flags} --output-tokens 16 --tokenizer {SMOLLM}")
+    performance = result["performance"]
+    assert performance["tokens"]["per_output_token_ns"]["p50"] == pytest.approx(20e6, rel=0.1)
+    assert (done.status, performance["failed_rules"]) == (3, ["token_bound"])
+
+
 def test_a_slow_server_delays_no_arrival_and_its_queue_is_in_the_figures(cli):
     """The server takes 160 requests a second, and 400 arrive."""
     with mock_server(first_token_ms=100, slots=16, prefix_cache=True) as mock:

@@ -165,7 +165,7 @@ def test_a_served_models_trace_has_the_same_selection(per_query, tmp_path):
             issued_ns = 10**6 * (number + 1)
             end_ns = issued_ns + (9000 if number in slow else 100)
             times = {"issued_ns": issued_ns, "sent_ns": issued_ns + 1, "answered_ns": end_ns}
-            unused = dict.fromkeys(("first_token_ns", "last_token_ns", "sample"), 0)
+            unused = dict.fromkeys(("first_token_ns", "last_token_ns", "sample", "later_tokens"), 0)
             unused |= {"input_tokens": -1, "output_tokens": -1}
             ids, failure = (0, number, 1), int(number == 499)
             requests.add(**times, **unused, end_ns=end_ns, span_ids=ids, failure=failure)

@@ -7,11 +7,13 @@ import time
 import pytest
 
 import spanbench
+from spanbench.report.terminal.progress import ProgressDisplay
 from spanbench.tracer.hardware.cpu_counters import (
     CounterUnavailableError,
     CpuCounter,
     counted_between,
 )
+from spanbench.workflows.doctor import diagnose
 from tests.span_tree import Tree
 from tests.support import shortest_run
 
@@ -84,3 +86,10 @@ def test_doctor_says_what_works_and_why_the_rest_does_not(cli):
     refused = cli("doctor", "--backend", "numpy", "--device", "cuda")
     assert "No run with numpy on cuda: " in refused.out
     assert "did you mean" in cli("doctor", "--backend", "pytoch").error.lower()
+
+
+def test_doctor_leaves_out_the_backends_that_need_a_server(cli, monkeypatch):
+    monkeypatch.setattr("spanbench.workflows.doctor._why_not_tried", lambda _: "it is not tried")
+    listed = {each.backend for each in diagnose([], None, ProgressDisplay()).backends}
+    assert {"numpy", "openai", "kserve"} & listed == {"numpy"}
+    assert "spanbench run URL" in cli("doctor", "--backend", "openai").error

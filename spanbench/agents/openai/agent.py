@@ -13,9 +13,9 @@ import numpy as np
 import orjson
 
 from spanbench.agents.base import ModelRequest
-from spanbench.agents.openai.stream import read_stream, read_usage
+from spanbench.agents.openai.stream import CountTokens, read_stream, read_usage
 from spanbench.agents.served.client import Client
-from spanbench.agents.served.exchange import REMOTE_DEVICE, UNKNOWN, Exchange, RequestFailedError
+from spanbench.agents.served.exchange import REMOTE_DEVICE, Exchange, RequestFailedError
 from spanbench.conf.option_values import switch
 from spanbench.datasets.base import Array
 from spanbench.datasets.language.text import load_tokenizer
@@ -81,7 +81,7 @@ class OpenAiAgent:
         self.negotiated: dict[str, str] = {}
         self.output_names = ["embedding"] if self._api == EMBEDDINGS else ["text", "text_bytes"]
         self._own_fields, self._extra = _fields(model, self._api), _extra_fields(options)
-        self._tokenizer = model.tokenizer and load_tokenizer(model.tokenizer, "counting tokens")
+        self._count_tokens = _token_counter(model.tokenizer) if model.tokenizer else None
         self._reuses_prompts = switch(options, "reuse_prompts")
         # Each pass starts somewhere else, because the server's cache outlives a pass.
         self._serials = itertools.count(random.SystemRandom().getrandbits(32))
@@ -107,9 +107,8 @@ class OpenAiAgent:
             return [await self.client.send(self._url, body, read, exchange)]
         (sample,) = samples
         body = with_opening(self._body_of(sample), self._opening(exchange)).encode()
-        text = await self.client.send(self._url, body, partial(read_stream, exchange), exchange)
-        if exchange.output_tokens == UNKNOWN:
-            self._count_tokens(text, exchange)
+        read_text = partial(read_stream, exchange, self._count_tokens)
+        text = await self.client.send(self._url, body, read_text, exchange)
         answer = np.frombuffer(text.encode(), np.uint8)
         return answer[None], np.array([len(answer)])
 
@@ -161,12 +160,10 @@ class OpenAiAgent:
         sent = {name: value for name, value in fields.items() if value is not None}
         return orjson.dumps(sent).decode()
 
-    def _count_tokens(self, text: str, exchange: Exchange) -> None:
-        if self._tokenizer:
-            tokens = self._tokenizer.encode(exchange.reasoning + text, add_special_tokens=False)
-            exchange.output_tokens, exchange.counted_by = len(tokens), "tokenizer"
-        else:
-            exchange.output_tokens, exchange.counted_by = len(exchange.chunks_ns), "chunks"
+
+def _token_counter(path: str) -> CountTokens:
+    tokenizer = load_tokenizer(path, "counting tokens")
+    return lambda text: len(tokenizer.encode(text, add_special_tokens=False))
 
 
 def _fields(model: Artifact, api: str) -> dict[str, Any]:

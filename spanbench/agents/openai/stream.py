@@ -1,6 +1,7 @@
-"""Reads a streamed answer, and times each chunk that has content."""
+"""Reads a streamed answer, times each chunk that has content, and counts the tokens."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter_ns
 from typing import Any
@@ -15,8 +16,12 @@ _CLOSING_S = 0.2
 """How long to wait for a response's end after `[DONE]`, so that its connection can be reused."""
 _FAILED_ENDINGS = ("error", "abort")
 
+CountTokens = Callable[[str], int]
 
-async def read_stream(exchange: Exchange, response: aiohttp.ClientResponse) -> str:
+
+async def read_stream(
+    exchange: Exchange, count_tokens: CountTokens | None, response: aiohttp.ClientResponse
+) -> str:
     """Return the answer's text. Some servers send no `[DONE]`, so a finish reason also ends it."""
     if response.content_type == "application/json":
         _refuse_whole_answer(orjson.loads(await response.read()))
@@ -28,25 +33,25 @@ async def read_stream(exchange: Exchange, response: aiohttp.ClientResponse) -> s
         # The last event may lack its line break, or the stream may have been cut in a line.
         with suppress(ValueError):
             answer.add([unread])
-    if not (answer.has_finished or (answer.is_done and exchange.chunks_ns)):
+    if not (answer.finish_reason or (answer.is_done and exchange.chunks_ns)):
         count = len(exchange.chunks_ns)
         raise RequestFailedError("cut_short", f"the stream ended unfinished after {count} chunks")
     if not content.is_eof():
         with suppress(TimeoutError, aiohttp.ClientError):
             async with asyncio.timeout(_CLOSING_S):
                 await content.read()
-    exchange.reasoning = "".join(answer.reasoning)
+    answer.count(count_tokens)
     return "".join(answer.texts)
 
 
 class _Answer:
-    __slots__ = ("_exchange", "_is_error", "has_finished", "is_done", "reasoning", "texts")
-
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self.texts: list[str] = []
-        self.reasoning: list[str] = []
-        self.has_finished = self.is_done = self._is_error = False
+        self._reasoning: list[str] = []
+        self.finish_reason = self._first_text = ""
+        self.is_done = self._is_error = False
+        self._first_tokens = self._reasoning_tokens = 0
 
     def add(self, lines: list[bytes]) -> None:
         """Take the lines of server-sent events that have just arrived together."""
@@ -67,13 +72,45 @@ class _Answer:
                 self._is_error = line[6:].strip() == b"error"
         if len(chunks_ns) > before:
             exchange.reads += 1
-            if not before and exchange.on_first_token:
-                exchange.on_first_token()
+            if not before:
+                if exchange.on_first_token:
+                    exchange.on_first_token()
+                self._first_text = self._generated()
+                # Some servers send their count so far with each chunk.
+                self._first_tokens = max(len(chunks_ns), exchange.output_tokens)
+
+    def count(self, count_tokens: CountTokens | None) -> None:
+        """Count the answer's tokens if the server did not, and those that came after the first."""
+        exchange, chunks = self._exchange, len(self._exchange.chunks_ns)
+        if not chunks:
+            exchange.output_tokens = max(0, exchange.output_tokens)
+            return
+        if exchange.output_tokens != UNKNOWN:
+            streamed = exchange.output_tokens
+            # Hidden reasoning is counted, and is over before the first chunk.
+            streamed -= 0 if self._reasoning else self._reasoning_tokens
+            # The end token is counted too, and comes after the last chunk with content.
+            streamed -= self.finish_reason == "stop" and streamed == chunks + 1
+        elif count_tokens:
+            streamed = exchange.output_tokens = count_tokens(self._generated())
+            exchange.counted_by = "tokenizer"
+        else:
+            streamed = exchange.output_tokens = chunks
+            exchange.counted_by = "chunks"
+        first = self._first_tokens
+        if count_tokens and streamed > chunks:
+            first = max(first, count_tokens(self._first_text))
+        exchange.later_tokens = max(0, streamed - first)
+
+    def _generated(self) -> str:
+        return "".join(self._reasoning + self.texts)
 
     def _add_chunk(self, chunk: dict[str, Any]) -> bool:
         """Return whether the chunk has content, which one that only names the role has not."""
         if usage := chunk.get("usage"):
             read_usage(usage, self._exchange)
+            details = usage.get("completion_tokens_details") or {}
+            self._reasoning_tokens = int(details.get("reasoning_tokens") or 0)
         if chunk.get("error") or chunk.get("object") == "error":
             raise _stream_error(chunk)
         if not (choices := chunk.get("choices")):
@@ -82,13 +119,13 @@ class _Answer:
         if reason := choice.get("finish_reason"):
             if reason in _FAILED_ENDINGS:
                 raise _stream_error(f"the finish reason is '{reason}'")
-            self.has_finished = True
+            self.finish_reason = reason
         delta = choice.get("delta") or {}
         if text := delta.get("content") or choice.get("text"):
             self.texts.append(text)
         # A model's reasoning and its calls of tools are generated tokens, but are not its answer.
         elif text := delta.get("reasoning_content") or delta.get("reasoning"):
-            self.reasoning.append(text)
+            self._reasoning.append(text)
         return bool(text or delta.get("tool_calls"))
 
 

@@ -46,7 +46,8 @@ class Exchange:
     output_tokens: int = UNKNOWN
     cached_tokens: int = UNKNOWN
     counted_by: str = "server"
-    reasoning: str = ""
+    later_tokens: int = 0
+    """How many tokens arrived between the first and the last of `chunks_ns`."""
 
 
 class Connections(Protocol):

@@ -17,7 +17,7 @@ ID_COLUMNS = ("trace_high", "trace_low", "span_id")
 _COLUMNS = (
     *("issued_ns", "sent_ns", "connected_ns", "first_token_ns", "last_token_ns", "answered_ns"),
     *("end_ns", "size", "sample", "input_tokens", "output_tokens", "cached_tokens", "counter"),
-    *("reads", "failure", *ID_COLUMNS),
+    *("reads", "later_tokens", "failure", *ID_COLUMNS),
 )
 _ROW = struct.Struct(f"{len(_COLUMNS)}q")
 _SUFFIX = ".requests"
@@ -66,6 +66,7 @@ class Requests:
         sample: int,
         input_tokens: int,
         output_tokens: int,
+        later_tokens: int,
         connected_ns: int = 0,
         size: int = 1,
         cached_tokens: int = -1,
@@ -74,9 +75,12 @@ class Requests:
         failure: int = 0,
         span_ids: tuple[int, int, int] = (0, 0, 0),
     ) -> None:
-        """Add a row. `failure` is 0 for a success, and else counts from 1 in the `ClientLog`."""
+        """Add a row. `failure` is 0 for a success, and else counts from 1 in the `ClientLog`.
+
+        `later_tokens` are those that came after `first_token_ns`, up to `last_token_ns`.
+        """
         times_ns = issued_ns, sent_ns, connected_ns, first_token_ns, last_token_ns, answered_ns
-        tokens = input_tokens, output_tokens, cached_tokens, counter, reads
+        tokens = input_tokens, output_tokens, cached_tokens, counter, reads, later_tokens
         self._rows.write(_ROW.pack(*times_ns, end_ns, size, sample, *tokens, failure, *span_ids))
 
     def write(self, timings_path: Path) -> None:

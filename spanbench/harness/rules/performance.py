@@ -104,7 +104,11 @@ def with_request_figures(
             requests.share_within(bounds) * performance.samples_per_second
         )
         if scenario is Scenario.CONCURRENT:
-            _add_reasons(performance, list(requests.broken_bounds(bounds)))
+            _add_reasons(performance, list(requests.broken_bounds(bounds, "--concurrency")))
+        elif client and performance.valid and settings.max_tpot_ms:
+            # LoadGen takes the first chunk for one token, so its time per token can be too low.
+            per_token = Bounds(per_token_ns=bounds.per_token_ns)
+            _add_reasons(performance, list(requests.broken_bounds(per_token, "--qps")))
     if client:
         performance.client = requests.client(
             client,

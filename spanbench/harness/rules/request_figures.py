@@ -43,13 +43,17 @@ class Successes:
         self._has_content = self._has_gap = np.zeros(len(self.latency_ns), bool)
         self._first_token_ns, self._per_token_ns = self.latency_ns, np.zeros(len(self.latency_ns))
         if self.has_tokens:
-            first_ns, later_tokens = columns["first_token_ns"], columns["output_tokens"] - 1
+            first_ns, later_tokens = columns["first_token_ns"], columns["later_tokens"]
             self._has_content = first_ns > 0
             self._has_gap = (columns["last_token_ns"] > first_ns) & (later_tokens > 0)
             # An empty answer has no first token, so the bound applies to its end.
             waited_ns = first_ns - columns["issued_ns"]
             self._first_token_ns = np.where(self._has_content, waited_ns, self.latency_ns)
-            self._per_token_ns = (columns["last_token_ns"] - first_ns) / np.maximum(later_tokens, 1)
+            per_token_ns = (columns["last_token_ns"] - first_ns) / np.maximum(later_tokens, 1)
+            # Tokens that came in one piece may have taken the whole latency between them.
+            counts = columns["output_tokens"]
+            at_most_ns = np.where(counts > 1, self.latency_ns / np.maximum(counts, 1), 0)
+            self._per_token_ns = np.where(self._has_gap, per_token_ns, at_most_ns)
 
     @property
     def empty_count(self) -> int:
@@ -61,14 +65,14 @@ class Successes:
             within &= times_ns <= bound_ns
         return float(within.mean())
 
-    def broken_bounds(self, bounds: Bounds) -> Iterator[InvalidReason]:
-        """Judge a Concurrent pass, each of whose bounds is on the 99th percentile."""
+    def broken_bounds(self, bounds: Bounds, load_flag: str) -> Iterator[InvalidReason]:
+        """Judge the pass by bounds on the 99th percentile."""
         for times_ns, bound_ns, rule, name in self._bounded(bounds):
             if (found := distribution(times_ns)) and found["p99"] > bound_ns:
                 yield InvalidReason(
                     rule,
                     f"{np.sum(times_ns > bound_ns):,} of {len(times_ns):,} requests exceeded the "
-                    f"{bound_ns / 1e6:,g} ms bound on the {name}. Try a lower --concurrency",
+                    f"{bound_ns / 1e6:,g} ms bound on the {name}. Try a lower {load_flag}",
                 )
 
     def tokens(self, requests_per_second: float, client: ClientLog | None, timed: bool) -> Tokens:

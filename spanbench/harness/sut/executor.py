@@ -201,6 +201,7 @@ def _answer_with_tokens(
             sample=index,
             input_tokens=prompt_lengths[row],
             output_tokens=token_counts[row],
+            later_tokens=token_counts[row] - 1,
         )
 
 

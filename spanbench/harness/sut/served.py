@@ -160,6 +160,7 @@ class ServedSut(Sut):
             sample=indices[0],
             input_tokens=exchange.input_tokens,
             output_tokens=exchange.output_tokens,
+            later_tokens=exchange.later_tokens,
             cached_tokens=exchange.cached_tokens,
             counter=COUNTERS.index(exchange.counted_by),
             reads=exchange.reads,

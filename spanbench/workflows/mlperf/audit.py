@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from spanbench.accuracy.log import read_responses
+from spanbench.conf.option_values import switch
 from spanbench.errors import InputError, RunError, one_line, unknown_name
 from spanbench.harness.protocol.events import Phase
 from spanbench.harness.protocol.jobs import AccuracyJob, AnswersJob, RepeatJob, TimedJob
@@ -111,19 +112,25 @@ class _Audit:
     def _why_not_applicable(self, name: str) -> str | None:
         """Return the reason why a test does not apply to this run, or None if it applies."""
         serving, prepared = self._system.serving, self._prepared
+        takes_text = self._system.data.served_text
+        changes_prompts = takes_text and not switch(self._system.model.options, "reuse_prompts")
+        unique = "each timed prompt is made unique; run with --option reuse_prompts=true"
         reasons = {
             "TEST01": {
+                unique: changes_prompts,
                 "generated text depends on its batch, and this run batches": serving.generates
                 and serving.max_batch_size > 1
-                and "TEST01" not in self._required_tests
+                and "TEST01" not in self._required_tests,
             },
             "TEST04": {
                 "generation takes a different time for each sample": serving.generates,
+                unique: changes_prompts,
                 "no two samples have the same shape": prepared.shape_count >= prepared.loaded_count,
                 "it needs at least 4 samples": prepared.loaded_count <= _REPEATED_SAMPLE,
             },
             "TEST06": {
                 "the model does not generate text": not serving.generates,
+                "a server answers with text, and not with token ids": takes_text,
                 "the run measures no tokens": not self._test.settings["use_token_latencies"],
             },
         }
@@ -189,7 +196,10 @@ class _Audit:
             sample_concatenate_permutation=0,
         )
         checks = compliance.honest_tokens(
-            folder / layout.ACCURACY_LOG, self._test.scenario, self._prepared.end_token_ids, self._system.serving.token_dtype,
+            folder / layout.ACCURACY_LOG,
+            self._test.scenario,
+            self._prepared.end_token_ids,
+            self._system.serving.token_dtype,
         )
         passed = {check.name: check.passed for check in checks}
         lines = (
@@ -227,7 +237,12 @@ class _Audit:
         test = replace(self._test, log_dir=str(folder), audit_config=str(config))
         expected_s = None if "min_duration" in changes else self._performance.duration_s
         phase, timings = Phase(name, expected_s=expected_s), self._scratch / "timings"
-        self._supervisor.run(name, TimedJob(self._system, test, phase, str(timings)))
+        outcome = self._supervisor.run(name, TimedJob(self._system, test, phase, str(timings)))
+        if (client := outcome.client) and client.failures:
+            # LoadGen's log, by which the test is judged, takes each of them for an answer.
+            raise RunError(
+                f"requests failed, so {name} has no verdict: {client.describe_failures()}"
+            )
         self._competing_cores = competing_in_pass(self._supervisor.usage, self._system)
         return read_detail_log(folder / layout.DETAIL_LOG)
 
