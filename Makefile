@@ -99,8 +99,8 @@ $(VENV)/.demo: pyproject.toml constraints.txt $(VENV)/.torch
 	@$(PIP_INSTALL) --editable '.[torch,onnxruntime,imagenet]'
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt $(VENV)/.torch
-	$(PIP_INSTALL) --editable '.[dev]'
+$(VENV)/.dev: pyproject.toml constraints.txt $(VENV)/.torch | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(VENV)/.demo
 
 # MXNet's last release needs NumPy 1.23, which has no build for a Python after 3.11.
@@ -125,7 +125,7 @@ $(VENV)/smollm2.gguf: tools/write_gguf.py | $(VENV)/kserve/.done
 	@mv $@.partial $@
 
 # uv leaves out bytecode. Without it these start slowly, and a peer could compile in a timed run.
-$(TORCH_ENVIRONMENTS) $(VENV)/aiperf/.done: export UV_COMPILE_BYTECODE := 1
+$(VENV)/.dev $(TORCH_ENVIRONMENTS) $(VENV)/aiperf/.done: export UV_COMPILE_BYTECODE := 1
 
 # Each Python server and load generator has its own environment, because their pins conflict.
 $(PLAIN_ENVIRONMENTS): $(VENV)/%/.done: tools/%-requirements.txt | $(BIN)/uv
