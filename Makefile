@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo install lint format test test-fast test-full test-gpu fuzz bench jaeger mxnet pythons constraints
-.PHONY: servers peers conda-programs
+.PHONY: servers peers conda-programs bytecode
 
 demo: $(VENV)/.demo
 	@$(BIN)/spanbench run digits-mlp --backend pytorch --mode both --duration 3 --trace-level library
@@ -54,14 +54,18 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-test: install lint
+# Where PYTHONDONTWRITEBYTECODE is set, every process of every run would compile spanbench again.
+bytecode: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q spanbench
+
+test: install lint bytecode
 	$(PYTEST) $(IN_PARALLEL) -m "not alone and not full and not gpu"
 	$(PYTEST) -m "alone and not full"
 
-test-fast: $(VENV)/.dev
+test-fast: bytecode
 	$(PYTEST) $(IN_PARALLEL) -m "not slow and not alone and not full and not gpu"
 
-test-full: install mxnet pythons $(VENV)/transformers/.done lint
+test-full: install mxnet pythons $(VENV)/transformers/.done lint bytecode
 	$(PYTEST) $(IN_PARALLEL) -m "not alone and not gpu"
 	$(PYTEST) -m "alone"
 

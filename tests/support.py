@@ -53,6 +53,12 @@ def register_backend(folder, name, target):
     (plug_in / "entry_points.txt").write_text(f"[spanbench.backends]\n{name} = {target}\n")
 
 
+def full_except(cases, *kept):
+    """Return the parameters, of which only those in `kept` run in `make test`."""
+    assert set(kept) <= set(cases)
+    return [case if case in kept else pytest.param(case, marks=pytest.mark.full) for case in cases]
+
+
 def factory(name):
     return f"{ROOT / 'tests/factories.py'}:{name}"
 

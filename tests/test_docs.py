@@ -17,6 +17,17 @@ from spanbench.conf.user_conf import read_user_conf
 from tests.support import COMMAND, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LONGEST = {
+    "analysis",
+    "ci",
+    "comparing",
+    "export",
+    "gpu",
+    "models",
+    "profiling",
+    "python",
+    "tracing",
+}
 
 
 def blocks(page, *languages):
@@ -26,7 +37,12 @@ def blocks(page, *languages):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "sh", "python")], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.full] if page.stem in LONGEST else [])
+        for page in PAGES
+        if blocks(page, "sh", "python")
+    ],
 )
 def test_the_commands_on_a_page_work(page, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}")

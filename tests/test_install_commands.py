@@ -57,6 +57,7 @@ def resolve(arguments, python):
     parser.add_argument("--quiet", "--no-deps", action="store_true")
     # The name and version are checked against PyPI, whichever index the command names.
     parser.add_argument("--index-url")
+    parser.add_argument("--python")
     pip_options = parser.parse_intermixed_args(shlex.split(arguments))
 
     command = [find_uv_bin(), "pip", "compile", "-", *pip_options.requirement]

@@ -22,6 +22,7 @@ from tests.support import (
     brief,
     compiling_factory,
     factory,
+    full_except,
     held_out_digits,
     load_in_process,
     responses,
@@ -133,7 +134,9 @@ print(json.dumps((time.process_time() - cpu_s) / (time.perf_counter() - wall_s))
 """
 
 
-@pytest.mark.parametrize("backend", ["pytorch", "tensorflow", "jax", "numpy"])
+@pytest.mark.parametrize(
+    "backend", full_except(["pytorch", "tensorflow", "jax", "numpy"], "pytorch", "numpy")
+)
 def test_one_thread_means_one_core(backend):
     environment = os.environ | {"TF_NUM_INTRAOP_THREADS": "1"}
     printed = subprocess.check_output([sys.executable, "-c", CORES_USED, backend], env=environment)
@@ -198,13 +201,17 @@ def test_torch_compile_compiles_every_bucket_during_warm_up(digits_mlp):
 
 @pytest.mark.parametrize(
     ("name", "inputs", "backend"),
-    [("jax_function", "x:5:float32", "jax"), ("keras_model", None, "tensorflow")],
+    [
+        ("jax_function", "x:5:float32", "jax"),
+        pytest.param("keras_model", None, "tensorflow", marks=pytest.mark.full),
+    ],
 )
 def test_a_factorys_backend_is_inferred_from_what_it_returns(name, inputs, backend):
     run = spanbench.run(compiling_factory(name), inputs=inputs, duration=0.1)
     assert (run.status, run.config["backend"].value) == ("ok", backend)
 
 
+@pytest.mark.full
 def test_a_framework_imported_inside_the_factory_is_seeded_too():
     import torch
 
@@ -214,6 +221,7 @@ def test_a_framework_imported_inside_the_factory_is_seeded_too():
     assert any("--backend pytorch" in note for note in run.notes)
 
 
+@pytest.mark.full
 def test_pytorch_reports_the_type_that_it_multiplies_in():
     settings = {"backend": "pytorch", "dataset": "digits", "duration": 0.1}
     assert spanbench.run(torch_factory("quantised"), **settings).config["dtype"].value == "int8"

@@ -204,7 +204,7 @@ def test_an_invalid_run_exits_3_and_a_missing_gpu_2(cli):
     assert "--scenario Server" in cli(*flags, "--find_peak_performance").error
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_brats_on_pytorch(cli):
     volumes.write_raw_cases(".")
     Path("m.toml").write_text(
@@ -217,7 +217,7 @@ def test_brats_on_pytorch(cli):
     assert done.out.splitlines()[-1] == volumes.LINE
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_cnn_on_pytorch_with_a_config_file(cli):
     articles.write_articles(("cat sat", "cat sat"), ("dogs ran far", "dogs ran far"))
     Path("m.toml").write_text(f"""
@@ -231,7 +231,7 @@ def test_cnn_on_pytorch_with_a_config_file(cli):
     assert accuracy_text().startswith("{'rouge1': '90.0'")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_squad_on_onnxruntime(cli, monkeypatch):
     monkeypatch.setenv("DATA_DIR", str(real_data("squad")))
     flags = "--dataset squad --backend onnxruntime --model_name distilbert-squad --count 3"

@@ -30,14 +30,29 @@ def assert_no_process_is_left(calls):
     ("model", "flags", "cause"),
     [
         ("raises", [], "ValueError: [bold]boom[/bold] (factories.py, line"),
-        ("raises", ["--scenario", "Server", "--qps", 500], "ValueError: [bold]boom[/bold]"),
-        ("raises", ["--scenario", "Offline"], "ValueError: [bold]boom[/bold]"),
+        pytest.param(
+            "raises",
+            ["--scenario", "Server", "--qps", 500],
+            "ValueError: [bold]boom[/bold]",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            "raises",
+            ["--scenario", "Offline"],
+            "ValueError: [bold]boom[/bold]",
+            marks=pytest.mark.full,
+        ),
         ("raises", ["--scenario", "MultiStream", "--workers", 2], "ValueError: [bold]boom[/bold]"),
         ("crashes", [], "SIGSEGV"),
         ("exits_quietly", [], "status 0"),
-        ("calls_sys_exit", [], "SystemExit"),
+        pytest.param("calls_sys_exit", [], "SystemExit", marks=pytest.mark.full),
         ("hangs", ["--timeout", 2], " 2 s"),
-        ("hangs", ["--timeout", 2, "--scenario", "Server", "--qps", 50], "--timeout"),
+        pytest.param(
+            "hangs",
+            ["--timeout", 2, "--scenario", "Server", "--qps", 50],
+            "--timeout",
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_a_faulty_model_fails_the_run_with_its_cause(cli, calls, model, flags, cause):
@@ -74,7 +89,11 @@ def test_a_failed_query_is_never_scored_and_the_finished_pass_is_kept(cli, calls
 
 @pytest.mark.parametrize(
     ("stop", "status"),
-    [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -signal.SIGKILL)],
+    [
+        (signal.SIGINT, 130),
+        pytest.param(signal.SIGTERM, 130, marks=pytest.mark.full),
+        (signal.SIGKILL, -signal.SIGKILL),
+    ],
 )
 def test_stopping_the_command_leaves_a_readable_folder_and_no_process(calls, stop, status):
     command = subprocess.Popen(

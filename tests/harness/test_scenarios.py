@@ -18,6 +18,7 @@ from tests.support import (
     SCENARIOS,
     brief,
     factory,
+    full_except,
     held_out_digits,
     log_every_response,
     logged,
@@ -108,7 +109,7 @@ def test_offline_completes_each_batch_as_it_finishes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", full_except(SCENARIOS, "Server"))
 @pytest.mark.parametrize("batch", [pytest.param(1, marks=pytest.mark.slow), 7])
 def test_a_fixed_batch_model_answers_every_sample_rightly(scenario, batch):
     weight = onnx_files.linear("fixed.onnx", batch=batch)

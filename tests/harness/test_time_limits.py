@@ -14,7 +14,7 @@ from spanbench.harness.protocol.preparation import Calibration
 from spanbench.harness.protocol.system import Serving
 from spanbench.harness.rules.load_settings import resolve_rules
 from spanbench.harness.rules.sizing import size_performance
-from tests.support import SCENARIOS, factory, logged
+from tests.support import SCENARIOS, factory, full_except, logged
 
 ONE_SECOND = Calibration(1e9, samples_per_second=1, server_qps=0.5, server_bound_ns=20 * 10**9)
 X = {"inputs": "x:16:float32"}
@@ -73,7 +73,7 @@ def test_a_limit_under_the_duration_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", full_except(SCENARIOS, "SingleStream", "Offline"))
 def test_a_pass_that_is_cut_keeps_its_figures_and_is_invalid(scenario):
     # Every minimum here takes at least 50 s.
     Path("user.conf").write_text("min_query_count = 10000")
@@ -90,7 +90,9 @@ def test_a_pass_that_is_cut_keeps_its_figures_and_is_invalid(scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["SingleStream", "Offline"])
+@pytest.mark.parametrize(
+    "scenario", ["SingleStream", pytest.param("Offline", marks=pytest.mark.full)]
+)
 def test_a_limit_that_is_enough_shortens_the_default_duration_and_stays_valid(scenario):
     run = spanbench.run(factory("sleeps_5_ms"), scenario=scenario, max_duration=1.2, **X)
     assert run.status == "ok"

@@ -5,13 +5,13 @@ import pytest
 
 import spanbench
 from spanbench.store.result import Performance
-from tests.support import ROOT, SCENARIOS, factory, logged, result_in
+from tests.support import ROOT, SCENARIOS, factory, full_except, logged, result_in
 
 SLEEPER = ("run", factory("sleeps_5_ms"), "--input", "x:4:float32")
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", full_except(SCENARIOS, "SingleStream", "Server"))
 @pytest.mark.parametrize(
     "backend", ["onnxruntime", pytest.param("pytorch", marks=pytest.mark.full)]
 )
@@ -25,7 +25,12 @@ def test_digits_mlp_is_valid_with_no_tuning_flags(cli, backend, scenario):
 
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    "scenario", ["SingleStream", pytest.param("MultiStream", marks=pytest.mark.full), "Offline"]
+    "scenario",
+    [
+        pytest.param("SingleStream", marks=pytest.mark.full),
+        pytest.param("MultiStream", marks=pytest.mark.full),
+        "Offline",
+    ],
 )
 def test_a_model_that_does_nothing_stays_valid_in_bounded_memory(scenario):
     run = spanbench.run(factory("identity"), inputs="x:4:float32", scenario=scenario)
@@ -41,7 +46,7 @@ def test_a_model_that_does_nothing_stays_valid_in_bounded_memory(scenario):
     [
         (["--scenario", "Offline", "--qps", "10"], "minimum_duration"),
         (["--scenario", "Server", "--qps", "300", "--max-latency-ms", "1"], "latency_bound"),
-        (
+        pytest.param(
             [
                 "--scenario",
                 "Server",
@@ -55,8 +60,13 @@ def test_a_model_that_does_nothing_stays_valid_in_bounded_memory(scenario):
                 "400",
             ],
             "latency_bound",
+            marks=pytest.mark.full,
         ),
-        (["--scenario", "Server", "--qps", "5000", "--max-batch-size", "1"], "latency_bound"),
+        pytest.param(
+            ["--scenario", "Server", "--qps", "5000", "--max-batch-size", "1"],
+            "latency_bound",
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_an_invalid_run_names_a_flag_and_a_value_that_make_it_valid(cli, flags, rule):
@@ -93,7 +103,9 @@ def test_a_user_conf_that_spoils_the_run_is_obeyed_and_blamed(tmp_path, conf, ru
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["SingleStream", "Offline"])
+@pytest.mark.parametrize(
+    "scenario", ["SingleStream", pytest.param("Offline", marks=pytest.mark.full)]
+)
 def test_a_pass_that_outruns_its_calibration_is_resized_and_repeated(scenario):
     run = spanbench.run(
         factory("slow_while_calibrating"), inputs="x:4:float32", scenario=scenario, duration=1

@@ -19,7 +19,9 @@ def sklearn_classifier():
     return network.fit(pixels[training] / 16, labels[training])
 
 
-@pytest.mark.parametrize("backend", ["numpy", "onnxruntime", "pytorch"])
+@pytest.mark.parametrize(
+    "backend", ["numpy", "onnxruntime", pytest.param("pytorch", marks=pytest.mark.full)]
+)
 def test_digits_mlp_predicts_what_scikit_learn_does(sklearn_classifier, backend):
     run = spanbench.run("digits-mlp", backend=backend, mode="accuracy", scenario="Offline")
     pixels, labels = held_out_digits()

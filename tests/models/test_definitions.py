@@ -12,7 +12,7 @@ from spanbench.models.conversion import Conversion, convert
 from spanbench.models.fetch import fetch
 from spanbench.models.reference import resolve_reference
 from spanbench.models.signature import as_sampled
-from tests.support import BACKENDS, load_in_process
+from tests.support import BACKENDS, full_except, load_in_process
 
 pytestmark = pytest.mark.slow
 OURS = r"(?:resnet|classifier|distilbert|qa_outputs)[\w.]*"
@@ -49,7 +49,7 @@ def agent_for(backend, artifact):
     return load_in_process(backend, artifact)
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, "numpy"])
+@pytest.mark.parametrize("backend", full_except([*BACKENDS, "numpy"], "pytorch", "jax", "numpy"))
 def test_logits_are_within_1e_4_of_transformers(case, backend):
     artifact, inputs, expected, _ = case
     agent = agent_for(backend, artifact)
@@ -59,7 +59,7 @@ def test_logits_are_within_1e_4_of_transformers(case, backend):
         np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", full_except(BACKENDS, "pytorch", "jax"))
 def test_scopes_are_pytorchs_module_paths(case, backend):
     artifact, inputs, _, original = case
     agent = agent_for(backend, artifact)

@@ -31,16 +31,20 @@ KINDS = [
     (files.frozen_graph, "tensorflow", []),
     (files.jax_export, "jax", []),
 ]
-each_kind = pytest.mark.parametrize(
-    ("make", "backend", "flags"), KINDS, ids=[k[0].__name__ for k in KINDS]
-)
+
+
+def each_kind(always=None):
+    """If `always` is given, the other kinds run only in `make test-full`."""
+    marks = {k[0]: [pytest.mark.full] if always and k[0] not in always else [] for k in KINDS}
+    kinds = [pytest.param(*k, id=k[0].__name__, marks=marks[k[0]]) for k in KINDS]
+    return pytest.mark.parametrize(("make", "backend", "flags"), kinds)
 
 
 def read(path, trust_code=False):
     return fetch(Source(file=str(path)), trust_code)
 
 
-@each_kind
+@each_kind(always=[files.onnx, files.tflite, files.pt2])
 def test_a_file_runs_on_its_own_backend_and_computes_what_was_saved(
     cli, tmp_path, make, backend, flags
 ):
@@ -57,7 +61,7 @@ def test_a_file_runs_on_its_own_backend_and_computes_what_was_saved(
     )
 
 
-@each_kind
+@each_kind()
 def test_a_truncated_file_gets_one_clear_line(tmp_path, make, backend, flags):
     path = make(tmp_path)
     file = path / "saved_model.pb" if path.is_dir() else path

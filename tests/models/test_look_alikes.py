@@ -53,6 +53,7 @@ def test_a_resize_does_not_decide_the_precision():
     assert product_dtype(call) == "bfloat16"
 
 
+@pytest.mark.full
 def test_tensorflows_own_scopes_are_not_layers_of_a_keras_model():
     model = compiling_factory("keras_with_inner_scopes")
     run = spanbench.run(model, trace_level="library", user_conf=shortest_run(), trace_queries=1)

@@ -264,7 +264,9 @@ def test_only_an_earlier_report_is_overwritten(real_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dark", "width"), [(False, WIDE), (True, NARROW)])
+@pytest.mark.parametrize(
+    ("dark", "width"), [(False, WIDE), pytest.param(True, NARROW, marks=pytest.mark.full)]
+)
 def test_every_tab_of_two_runs_draws_offline(real_run, cli, open_page, dark, width):
     other = shutil.copytree(real_run.folder, Path("elsewhere/run"))
     assert cli("report", real_run.folder, other, "--out", "new/page.html").status == 0

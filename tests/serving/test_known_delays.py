@@ -20,7 +20,8 @@ def within_2_percent_or_1_ms(expected_ms):
 
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    ("streams", "first_token_ms", "per_token_ms", "tokens"), [(1, 50, 10, 8), (256, 200, 50, 12)]
+    ("streams", "first_token_ms", "per_token_ms", "tokens"),
+    [pytest.param(1, 50, 10, 8, marks=pytest.mark.full), (256, 200, 50, 12)],
 )
 def test_token_times_are_the_servers_delays(cli, streams, first_token_ms, per_token_ms, tokens):
     with mock_server(first_token_ms=first_token_ms, per_token_ms=per_token_ms) as mock:

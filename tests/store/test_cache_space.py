@@ -83,7 +83,9 @@ def test_a_wrong_limit_is_refused_before_a_run(cli, monkeypatch, limit):
     assert limit in done.error
 
 
-@pytest.mark.parametrize("limit_gb", ["10", "0.04"], ids=["roomy", "evicting"])
+@pytest.mark.parametrize(
+    "limit_gb", [pytest.param("10", marks=pytest.mark.full), "0.04"], ids=["roomy", "evicting"]
+)
 def test_jobs_that_share_an_empty_cache_all_get_the_right_score(empty_cache, monkeypatch, limit_gb):
     monkeypatch.setenv("SPANBENCH_CACHE_GB", limit_gb)
     write_images(Path("data"), 200)

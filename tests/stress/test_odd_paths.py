@@ -16,7 +16,9 @@ factory = "mon modèle.py:make"
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["é [1] *, $x 'q' \"w\" 模型", os.fsdecode(b"caf\xe9")], ids=["accents", "not UTF-8"]
+    "name",
+    ["é [1] *, $x 'q' \"w\" 模型", pytest.param(os.fsdecode(b"caf\xe9"), marks=pytest.mark.full)],
+    ids=["accents", "not UTF-8"],
 )
 def test_a_run_with_every_file_in_an_odd_folder_and_saved_on_windows(cli, monkeypatch, name):
     write_images((folder := Path(name)) / "dätä set", 6)

@@ -132,7 +132,10 @@ def test_a_deadlock_in_cupti_ends_at_the_timeout_and_keeps_the_score(cli, monkey
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "status", "why"),
-    [("SUBSCRIBE", 39, "another profiler"), ("ENABLE", 35, "administrators")],
+    [
+        ("SUBSCRIBE", 39, "another profiler"),
+        pytest.param("ENABLE", 35, "administrators", marks=pytest.mark.full),
+    ],
 )
 def test_a_refusal_by_cupti_costs_only_the_level(cli, monkeypatch, variable, status, why):
     monkeypatch.setenv(f"STAND_IN_{variable}_STATUS", str(status))

@@ -12,6 +12,7 @@ from tests.support import (
     BACKENDS,
     brief,
     compiling_factory,
+    full_except,
     load_in_process,
     shortest_run,
     torch_factory,
@@ -30,7 +31,7 @@ def duration_ns(span):
     return span["end_ns"] - span["start_ns"]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", full_except(BACKENDS, "pytorch", "tensorflow"))
 def test_with_two_workers_under_server_load_each_batch_has_exactly_its_own_operators(backend):
     settings = brief("Server") | {"qps": 20_000}
     run = spanbench.run(
@@ -57,13 +58,8 @@ def test_with_two_workers_under_server_load_each_batch_has_exactly_its_own_opera
     assert 2 in operators_by_size
 
 
-@pytest.mark.parametrize(
-    "backend",
-    [
-        "onnxruntime",
-        *(pytest.param(b, marks=pytest.mark.full) for b in BACKENDS if b != "onnxruntime"),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_resnet50s_operator_time_is_attributed_to_its_sixteen_blocks(backend):
     run = spanbench.run(
         "resnet50", backend=backend, count=2, threads=1, user_conf=shortest_run(),
@@ -143,7 +139,7 @@ def test_a_product_that_was_fused_with_its_activation_keeps_its_own_layer(model,
     assert sorted(op["layer"] or "" for op in products) == layers
 
 
-@pytest.mark.parametrize("level", ["model", "library"])
+@pytest.mark.parametrize("level", [pytest.param("model", marks=pytest.mark.full), "library"])
 def test_all_three_kinds_of_region_appear_once_as_blocks(level):
     run = spanbench.run(
         compiling_factory("torch_with_regions"), inputs="x:4:float32", duration=0.1,

@@ -26,7 +26,7 @@ def make():
 NAP = "import time\ndef make(): return lambda x: time.sleep(0.00005) or x"
 
 
-@pytest.mark.parametrize("scenario", ["Server", "Offline"])
+@pytest.mark.parametrize("scenario", ["Server", pytest.param("Offline", marks=pytest.mark.full)])
 def test_with_two_workers_each_batch_has_exactly_its_own_layers(scenario):
     run = spanbench.run(
         torch_factory("nested"),

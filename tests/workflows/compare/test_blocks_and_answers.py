@@ -49,7 +49,7 @@ def test_layers_fused_into_the_one_before_are_compared_with_that_one():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_convolutions_that_an_export_folded_are_compared_with_themselves():
     comparison = spanbench.compare(
         torch_factory("with_batch_norms"), backend=["pytorch", "onnxruntime"], rounds=1,

@@ -133,6 +133,7 @@ def test_server_contenders_get_one_rate_and_one_bound():
     assert (comparison.status, comparison.pairs) == ("invalid", [])
 
 
+@pytest.mark.full
 def test_two_precisions_agree_within_the_lower_one():
     comparison = spanbench.compare(
         "digits-mlp", backend="numpy", vary={"dtype": ["fp32", "fp16"]}, mode="accuracy"
@@ -149,6 +150,7 @@ def test_a_fault_of_every_contender_is_one_error(cli):
     assert (done.status, done.error.count("--input") > 0, done.out) == (2, True, "")
 
 
+@pytest.mark.full
 def test_an_interrupted_comparison_keeps_its_rounds():
     arguments = [*[contender("quick")] * 2, *INPUT, "--duration", "0.1", "--rounds", "500"]
     with subprocess.Popen(

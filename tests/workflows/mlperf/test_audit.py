@@ -35,6 +35,7 @@ def audited(cli, model, *flags, **settings):
     return done.status, {(t["test"], c["name"]): c for t in tests for c in t["checks"]}
 
 
+@pytest.mark.full
 @pytest.mark.alone
 def test_an_honest_model_passes_under_the_runs_own_settings(cli):
     spanbench.run(f"{MODELS}:honest", out="run", duration=5, **DIGITS)
@@ -75,7 +76,7 @@ def test_a_cache_of_every_answer_fails_even_in_server(cli):
     assert (status, checks["TEST04", "repeats"]["passed"]) == (3, False)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_cache_of_rows_fails_in_batches_and_with_unequal_shapes(cli):
     settings = {"inputs": "x:8-9:float32", "count": 400, "scenario": "Offline", "qps": 50_000}
     status, checks = audited(cli, "caches_each_row", "--test", "TEST04", **settings, duration=0.05)
@@ -101,7 +102,11 @@ def test_a_few_other_classes_are_near_ties_only_in_a_run_that_batches(flipped, b
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "settings"), [("wrong_when_timed", DIGITS), ("wrong_in_its_last_value", SYNTHETIC)]
+    ("model", "settings"),
+    [
+        ("wrong_when_timed", DIGITS),
+        pytest.param("wrong_in_its_last_value", SYNTHETIC, marks=pytest.mark.full),
+    ],
 )
 def test_other_answers_in_performance_mode_fail(cli, model, settings):
     status, checks = audited(cli, model, "--test", "TEST01", **settings)

@@ -164,6 +164,7 @@ def test_time_that_cannot_be_divided_is_shown_and_not_guessed():
     assert assigned_share(found) < 0.01
 
 
+@pytest.mark.full
 @pytest.mark.alone
 def test_every_parameter_of_a_transformer_has_times():
     import transformers

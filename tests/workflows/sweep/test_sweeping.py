@@ -115,6 +115,7 @@ def test_a_sweep_killed_half_way_finishes_on_rerun(cli):
     assert [result_in(cell)["status"] for cell in (folder / "cells").iterdir()] == ["ok"] * 4
 
 
+@pytest.mark.full
 def test_ctrl_c_shows_what_has_finished():
     process = start_and_hold(arguments("--vary", "length=1,77", "--out", "s"))
     process.send_signal(signal.SIGINT)
@@ -125,6 +126,7 @@ def test_ctrl_c_shows_what_has_finished():
     assert Path("s/report.html").is_file()
 
 
+@pytest.mark.full
 def test_an_edit_to_the_model_stops_the_sweep_and_its_cell_is_not_kept():
     process = start_and_hold(arguments("--vary", "length=77,1", "--out", "s"))
     Path("model.py").write_text(FACTORIES.read_text() + "\n# edited")
@@ -136,6 +138,7 @@ def test_an_edit_to_the_model_stops_the_sweep_and_its_cell_is_not_kept():
     assert not any(Path("s/cells").iterdir())
 
 
+@pytest.mark.full
 def test_a_larger_grid_reuses_cells_and_a_different_sweep_is_refused(cli):
     def sweep(lengths, *more):
         return cli(*arguments("--vary", f"length={lengths}", "--out", "s", *more))
@@ -174,6 +177,7 @@ def test_a_mistake_that_every_cell_meets_is_bad_input(cli):
     assert "--input" in done.error
 
 
+@pytest.mark.full
 def test_a_failure_of_the_trace_alone_keeps_the_score(cli):
     command = arguments("--vary", "length=1", "--trace-level", "library", model="fails_when_traced")
     done = cli(*command, "--json")
@@ -183,6 +187,7 @@ def test_a_failure_of_the_trace_alone_keeps_the_score(cli):
     assert re.search("trace.*MemoryError", row["error"])
 
 
+@pytest.mark.full
 def test_a_cell_that_two_values_rule_out_fails_and_a_built_in_needs_no_input(cli):
     command = ["sweep", "digits-mlp", "--user-conf", "user.conf", "--scenario", "Offline"]
     command += ["--backend", "numpy", "--trace-level", "none", "--vary", "length=64"]
