@@ -14,7 +14,7 @@ class Point:
     load: float
     cell: SweepCell
     is_within: bool
-    """The run was VALID, and met every bound."""
+    """The run was VALID, met every bound, and kept up with its arrivals."""
 
     @property
     def speed(self) -> Speed | None:
@@ -22,8 +22,9 @@ class Point:
 
     @property
     def is_too_much(self) -> bool:
-        """Whether the load broke a bound or made requests fail, and was not just unmeasured."""
-        return bool(self.cell.speed_over_bound or self.cell.failed_requests)
+        """Whether the load was shown to be too high, and was not just unmeasured."""
+        cell = self.cell
+        return bool(cell.speed_over_bound or cell.failed_requests or cell.fell_behind)
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ def load_curves(sweep: SweepResults) -> list[LoadCurve]:
         others = {name: value for name, value in cell.values.items() if name != key}
         bounds = sweep.bounds.with_varied(others)
         curve = curves.setdefault(tuple(others.values()), LoadCurve(key, others, bounds, []))
-        is_within = cell.speed is not None and not bounds.broken_by(cell.speed)
+        is_within = cell.speed is not None and not (
+            bounds.broken_by(cell.speed) or cell.fell_behind
+        )
         curve.points.append(Point(float(cell.values[key]), cell, is_within))
     return list(curves.values())

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from spanbench.analysis.served import is_served
+from spanbench.analysis.statistics.peak import kept_up
 from spanbench.analysis.statistics.repeats import busiest_cores
 from spanbench.analysis.statistics.scored_pass import batch_times_ns
 from spanbench.analysis.views.registry import RunViews
@@ -16,6 +17,7 @@ from spanbench.conf.declaration import Role
 from spanbench.conf.settings import names_with
 from spanbench.conf.vary import BATCH, BOUNDS, INPUT, LENGTH, OPTION, describe_values
 from spanbench.errors import InputError
+from spanbench.store import layout
 from spanbench.store.result import Performance, setting
 from spanbench.store.run_folder import Run, load
 from spanbench.store.sweep import CellRecord, SweepState, read_state
@@ -128,6 +130,8 @@ class SweepCell:
     failed_requests: int | None = None
     client_was_the_limit: bool | None = None
     """These two are None unless the model is served."""
+    fell_behind: bool = False
+    """In a sweep over the rate, the pass was VALID, but only because it ended soon enough."""
 
 
 @dataclass(frozen=True)
@@ -275,9 +279,17 @@ def open_cell(
             return cell
         if performance and not performance.valid:
             return replace(cell, status="invalid", error=run.error)
+        cell = replace(cell, fell_behind=load_key(state) == "qps" and _fell_behind(run))
         return replace(cell, run=run, speed=_speed_of(run), operators=_operators(run))
     except InputError as problem:
         return SweepCell(values, MISSING, str(problem), record) if record.status == "ok" else cell
+
+
+def _fell_behind(run: Run) -> bool:
+    has_log = (run.folder / layout.PERFORMANCE / layout.DETAIL_LOG).is_file()
+    if not (run.performance and has_log and setting(run, "scenario") == Scenario.SERVER):
+        return False
+    return not kept_up(run, run.performance.queries)
 
 
 def _is_only_too_slow(performance: Performance) -> bool:

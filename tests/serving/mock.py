@@ -384,14 +384,14 @@ class Mock:
 
 
 @contextmanager
-def mock_server(**options):
-    """Run a mock with the fields of `Behaviour` on a free port."""
+def mock_server(port=0, **options):
+    """Run a mock with the fields of `Behaviour`, by default on a free port."""
     flags = [
         f"--{name.replace('_', '-')}={int(value) if isinstance(value, bool) else value}"
         for name, value in asdict(Behaviour(**options)).items()
     ]
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as log:
-        command = [sys.executable, "-P", __file__, f"--log={log.name}", *flags]
+        command = [sys.executable, "-P", __file__, f"--port={port}", f"--log={log.name}", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
                 address = process.stdout.readline().strip()

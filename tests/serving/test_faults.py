@@ -60,6 +60,8 @@ def test_each_fault_is_counted_by_its_cause_and_is_in_no_other_figure(cli, monke
     assert performance["samples"] == sum(not entry["fault"] for entry in received)
     assert performance["latency_ns"]["min"] >= (40e6 if api == "openai" else 20e6)
     assert all(cause in done.out for cause in causes.values())
+    summary = Path("run/performance/mlperf_log_summary.txt").read_text()
+    assert f"INVALID, because {sum(performance['errors'].values())} of" in summary.splitlines()[0]
     assert places_with_the_key(done) == []
 
 
@@ -124,3 +126,13 @@ def test_a_server_that_is_not_there(cli):
     done = cli("run", f"http://127.0.0.1:{port}/v1")
     assert done.status == 1
     assert f"127.0.0.1:{port} refused the connection" in done.error
+
+
+@pytest.mark.full
+def test_an_audit_gives_no_verdict_from_failed_requests(cli):
+    with mock_server(first_token_ms=2) as mock:
+        run(cli, mock.kserve, "--duration 0.3")
+        port = mock.address.rpartition(":")[2]
+    with mock_server(port, first_token_ms=2, fault="500", fault_every=40):
+        done = cli("audit", "run", "--test", "TEST04")
+    assert (done.status, "no verdict" in done.error, "http_500" in done.error) == (1, True, True)

@@ -96,3 +96,12 @@ def test_a_slow_server_delays_no_arrival_and_its_queue_is_in_the_figures(cli):
     gauges = pq.read_table("run/performance/server_metrics.parquet").to_pylist()
     assert max(row["value"] for row in gauges if "num_requests_waiting" in row["name"]) > 50
     assert "num_requests_waiting" in Path("run/report.html").read_text()
+
+
+@pytest.mark.full
+def test_the_audit_does_not_compare_the_answers_to_prompts_that_were_made_unique(cli):
+    with mock_server(first_token_ms=2) as mock:
+        run(cli, mock.openai, "--duration 0.2 --output-tokens 2")
+        done = cli("audit", "run")
+    assert done.status == 0, done.out + done.err
+    assert all(words in done.out for words in ("reuse_prompts=true", "answers with text"))

@@ -11,7 +11,7 @@ from spanbench.analysis.statistics.scored_pass import batch_times_ns
 from spanbench.errors import InputError
 from spanbench.store import layout
 from spanbench.store.detail_log import read_detail_log
-from spanbench.store.result import setting
+from spanbench.store.result import is_served, setting
 from spanbench.store.run_folder import Run
 
 MAX_PROBES = 12
@@ -23,6 +23,7 @@ _FIRST_SHARE = 0.6
 _STEP_PAST_CAPACITY = 1.25
 _MAX_LAG_SHARE = 0.03
 _BATCHES_TO_DRAIN = 2
+_EARLY_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def read_probe(run: Run) -> Probe:
     return Probe(
         setting(run, "qps"),
         performance.valid,
-        performance.valid and _kept_up(run, performance.queries),
+        performance.valid and kept_up(run, performance.queries),
         performance.latency_ns,
         performance.mean_batch_size,
         confirming=bool(setting(run, "confirming")),
@@ -64,7 +65,7 @@ def read_probe(run: Run) -> Probe:
     )
 
 
-def _kept_up(run: Run, queries: int) -> bool:
+def kept_up(run: Run, queries: int) -> bool:
     """Whether queries were answered as fast as they arrived.
 
     LoadGen calls a pass VALID even if its queue keeps growing, so long as the pass ends before the
@@ -76,7 +77,11 @@ def _kept_up(run: Run, queries: int) -> bool:
         lag_s: float = queries / logged["result_completed_samples_per_sec"] - arriving_s
     except KeyError as key:
         raise InputError(f"{path} is cut off: it has no {key}") from None
-    batch_s = float(np.median(batch_times_ns(run))) / 1e9
+    times_ns = batch_times_ns(run)
+    if is_served(run):
+        # A request's time includes the server's queue, which only the first ones find empty.
+        times_ns = times_ns[: math.ceil(_EARLY_SHARE * len(times_ns))]
+    batch_s = float(np.median(times_ns)) / 1e9
     delay_s: float = setting(run, "max_batch_delay_ms") / 1000
     return lag_s <= _MAX_LAG_SHARE * arriving_s + _BATCHES_TO_DRAIN * batch_s + delay_s
 

@@ -143,8 +143,8 @@ class Calibrator:
             if not len(timings.table()) and count < _TRIES_OF_A_SERVER:
                 return self._probe(scenario, settings, _TRIES_OF_A_SERVER)
             require_a_success(timings)
-            causes = ", ".join(each.cause for each in timings.client.failures)
-            self._connection.note(f"some requests failed in calibration ({causes})")
+            for failure in timings.client.failures:
+                self._connection.note(f"some requests failed in calibration ({failure.cause})")
         issued_ns, end_ns, size = (
             timings.table()[:, TIMING_COLUMNS.index(name)]
             for name in ("issued_ns", "end_ns", "size")

@@ -111,7 +111,19 @@ def run_test(
     lg.DestroyFastSUT(sut_handle)
     sut.close()
     require_whole_logs(Path(test.log_dir), test.accuracy)
+    if timings.client and timings.client.failures:
+        _warn_in_summary(Path(test.log_dir), sum(each.count for each in timings.client.failures))
     return timings
+
+
+def _warn_in_summary(log_dir: Path, failed: int) -> None:
+    """LoadGen cannot be told of a failure, and people quote its summary."""
+    warning = (
+        f"spanbench: this pass is INVALID, because {failed:,} of its requests failed.\n"
+        "LoadGen counted them as answers, so what follows is wrong. Read result.json instead.\n\n"
+    )
+    summary = log_dir / layout.SUMMARY_LOG
+    summary.write_bytes(warning.encode() + summary.read_bytes())
 
 
 def _empty_timings(test: LoadGenTest, pipeline: Pipeline) -> Timings:

@@ -92,6 +92,9 @@ def _why_not(curve: LoadCurve, point: Point) -> str:
             else f"the {FIGURE_NAMES[figure]} was not measured"
             for figure, bound_ns in broken.items()
         )
+    if speed and cell.fell_behind:
+        answered = significant(speed.samples_per_second)
+        return f"only {answered} queries/s were answered, so the queue kept growing"
     if cell.status == MISSING:
         return "nothing has been measured yet"
     if cell.status == "ok":

@@ -161,6 +161,8 @@ def describe_status(cell: SweepCell) -> str:
 
 
 def status_word(cell: SweepCell) -> str:
+    if cell.fell_behind:
+        return "falling behind"
     return _OVER_BOUND if cell.speed_over_bound else STATUS_WORDS[cell.status]
 
 

@@ -13,7 +13,7 @@ from spanbench.harness.protocol.preparation import Prepared
 from spanbench.harness.rules.load_settings import LoadGenSettings
 from spanbench.store import layout
 from spanbench.store.outputs import read_outputs
-from spanbench.store.result import setting
+from spanbench.store.result import is_served, setting
 from spanbench.store.run_folder import Run
 from spanbench.workflows.run.environment import describe_environment
 from spanbench.workflows.run.plan import Plan, plan_run
@@ -46,6 +46,9 @@ def plan_again(run: Run) -> Plan:
         and name not in names_with(Role.NOT_REPLAYED)
         and (stored.source == "flag" or name in names_with(Role.REPLAYED_AS_RESOLVED))
     }
+    if is_served(run):
+        # The stored device only says that the server chose one.
+        del given["device"]
     plan = plan_run(check_settings(**given))
     values = stored_loadgen_values(run)
     loadgen = LoadGenSettings(plan.settings.scenario, values, dict.fromkeys(values, "flag"))

@@ -142,7 +142,9 @@ def _plan_cells(cells: Sequence[Candidate]) -> dict[str, float]:
             usable |= cell.values.items()
     for (key, value), found in problems.items():
         if (key, value) not in usable:
-            raise InputError(f"--vary {key}={value}: {found}") if expected else found
+            # A URL that was refused may hold a password.
+            named = key if "://" in value else f"{key}={value}"
+            raise InputError(f"--vary {named}: {found}") if expected else found
     return expected
 
 

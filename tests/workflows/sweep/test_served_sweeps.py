@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from spanbench.analysis.statistics.peak import read_probe
+from spanbench.analysis.sweep import open_sweep
 from spanbench.conf.sweep import build_grid, read_request
 from spanbench.errors import InputError
 from spanbench.workflows.sweep.grid import Sweep
@@ -65,3 +67,22 @@ def test_a_server_with_two_slots_takes_two_users_and_is_measured_anew_each_time(
         (row,) = csv.DictReader(file)
     assert float(row["first_token_p99_ns"]) > 200e6
     assert (row["failed_requests"], row["peak_memory_bytes"]) == ("0", "")
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_a_rate_that_fills_the_servers_queue_passes_neither_a_sweep_nor_a_peak_search(cli):
+    """The server takes 160 requests a second. The pass ends before any has waited for 30 s."""
+    with mock_server(first_token_ms=100, slots=16) as server:
+        flags = "--scenario Server --max-ttft-ms 30000 --output-tokens 2 --duration 1 --out out"
+        done = cli("sweep", server.openai, "--vary", "qps=100,240", *flags.split())
+    assert "The most within the bounds is 100 queries/s" in done.out
+    assert "the queue kept growing" in done.out
+    probes = [read_probe(cell.run) for cell in open_sweep(Path("out")).cells]
+    assert [(probe.valid, probe.passed) for probe in probes] == [(True, True), (True, False)]
+
+
+def test_a_varied_url_with_a_password_is_refused_without_it():
+    with pytest.raises(InputError, match="no password") as refusal:
+        Sweep(read_request(URLS[0], [f"model={URLS[0]},http://me:secret@127.0.0.1:8002/v1"], {}))
+    assert "secret" not in str(refusal.value)
