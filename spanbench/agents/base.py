@@ -123,6 +123,13 @@ class Backend:
     quantizes: tuple[str, ...] = ()
     """The values of `--quantize`, apart from `none`, that its `quantizer` can make."""
     quantizer: Quantizer | None = None
+    casts_on_load: bool = False
+    """Whether its agent applies `--dtype` itself, so that a model is converted in float32."""
+    load_snippet: Callable[[ModelRequest], str | None] | None = None
+    """Returns Python source that loads a prepared model as the agent does, without spanbench.
+
+    The source defines `predict(*inputs)`. The result is None if the model needs spanbench's code.
+    """
 
 
 def load_on_use(target: str) -> Callable[..., Any]:

@@ -57,7 +57,7 @@ def _first_able(manifest: Manifest) -> str:
     if not able:
         files = [Path(source.file).name for source in manifest.sources.values() if source.file]
         raise InputError(
-            f"no backend loads {', '.join(files) or manifest.name}; give an ONNX, .ort, "
+            f"no backend loads {', '.join(files) or manifest.name}; give an ONNX, .ort, .xml, "
             "torch.export, TorchScript, .keras, .h5, .tflite, frozen .pb, jax.export, .pte or "
             "-symbol.json file, a SavedModel, or FILE.py:FUNCTION"
         )

@@ -52,6 +52,7 @@ def framework_definitions() -> list[str]:
 _BY_SUFFIX = {
     ".onnx": "onnx",
     ".ort": "ort",
+    ".xml": "openvino-ir",
     ".pt2": "pt2",
     ".keras": "keras",
     ".h5": "keras",

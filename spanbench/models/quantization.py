@@ -81,6 +81,15 @@ def quantize(artifact: Artifact, quantizer: Quantizer, quantization: Quantizatio
     )
 
 
+def may_saturate() -> bool:
+    """Return whether this CPU sums pairs of 8-bit products in 16 bits, which can overflow.
+
+    That is an x86 CPU without VNNI. Weights of 7 bits prevent it.
+    """
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return "sse2" in flags and flags.isdisjoint(("avx512_vnni", "avx_vnni"))
+
+
 def nothing_quantized_error(mode: str, wanted: str) -> InputError:
     return InputError(f"--quantize {mode}: the model has no {wanted} to quantize; drop the flag")
 

@@ -41,6 +41,11 @@ def import_file(path: Path) -> ModuleType:
         raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}") from None
 
 
+def script_roots(path: Path) -> list[Path]:
+    """Return the folders that a file imports from, or none if it cannot be run as a script."""
+    return [] if _relative_depth(path) else _import_roots(path.absolute())
+
+
 def _import_roots(path: Path) -> list[Path]:
     """Return the folders in which a file's imports are looked for, in order."""
     if _relative_depth(path):

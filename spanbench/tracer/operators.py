@@ -59,6 +59,8 @@ class TraceTraits:
     """Whether blocks are found from the operators' scopes, and so need the `framework` level."""
     overhead_advice: str | None = None
     """What to try when much of the model's time is outside any operator."""
+    caveat: str | None = None
+    """What a reader of its operators' and layers' times must know."""
 
 
 def scope_for_block(name: str) -> str:

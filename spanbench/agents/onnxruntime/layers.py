@@ -99,6 +99,14 @@ def copy_layers(original: onnx.GraphProto, quantized: onnx.GraphProto) -> None:
         node.metadata_props.add(key=LAYERS_KEY, value="/".join(scopes))
 
 
+def outline_of(graph: onnx.GraphProto) -> dict[str, tuple[object, ...]]:
+    """Return each node's type, inputs, outputs and layers by its name, in types that JSON has."""
+    return {
+        name: (node.op_type, list(node.input), list(node.output), _own_scopes(node))
+        for name, node in named_nodes(graph)
+    }
+
+
 def load_graph(path: Path) -> onnx.GraphProto:
     if file_format(path) == "ort":
         from spanbench.agents.onnxruntime.ort_format import graph_outline

@@ -13,7 +13,7 @@ from spanbench.conf.choices import Quantize
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.artifact import Artifact
-from spanbench.models.quantization import Quantization, nothing_quantized_error
+from spanbench.models.quantization import Quantization, may_saturate, nothing_quantized_error
 from spanbench.store.cache import file_sha256
 
 _PRODUCTS = ("MatMul", "Gemm")
@@ -22,7 +22,7 @@ _LARGEST_WHOLE_FILE_BYTES = 1_500_000_000
 
 
 def recipe() -> tuple[object, ...]:
-    return file_sha256(Path(__file__)), _may_saturate()
+    return file_sha256(Path(__file__)), may_saturate()
 
 
 def write_quantized(artifact: Artifact, quantization: Quantization, path: Path) -> None:
@@ -44,7 +44,7 @@ def write_quantized(artifact: Artifact, quantization: Quantization, path: Path) 
         shared = {
             "per_channel": True,
             "weight_type": tools.QuantType.QInt8,
-            "reduce_range": _may_saturate(),
+            "reduce_range": may_saturate(),
             "use_external_data_format": is_large,
         }
         if quantization.mode == Quantize.INT8_DYNAMIC:
@@ -85,15 +85,6 @@ def _static_scope(graph: onnx.GraphProto) -> dict[str, object]:
         ],
         "extra_options": {"OpTypesToExcludeOutputQuantization": list(_PRODUCTS)},
     }
-
-
-def _may_saturate() -> bool:
-    """Return whether this CPU sums pairs of 8-bit products in 16 bits, which can overflow.
-
-    That is an x86 CPU without VNNI. Weights of 7 bits prevent it.
-    """
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    return "sse2" in flags and flags.isdisjoint(("avx512_vnni", "avx_vnni"))
 
 
 class _Reader:

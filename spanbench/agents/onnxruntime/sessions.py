@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from spanbench.agents.base import ModelRequest
 from spanbench.agents.dtypes import allows_tf32
+from spanbench.agents.onnxruntime.snippet import optimization_level
 from spanbench.conf.choices import Dtype
-from spanbench.conf.option_values import listed, one_of
+from spanbench.conf.option_values import listed
 from spanbench.conf.registry import install_command
 from spanbench.datasets.base import Array
 from spanbench.errors import DeviceUnavailableError, InputError, one_line, unknown_name
@@ -26,12 +27,6 @@ CPU, CUDA, TENSORRT = "CPU", "CUDA", "Tensorrt"
 DEVICE_OF = {CPU: "cpu", "Dnnl": "cpu", "Xnnpack": "cpu", CUDA: "cuda", TENSORRT: "cuda"}
 # These replace parts of the graph with compiled nodes, which ONNX Runtime cannot save.
 _COMPILING_PROVIDERS = frozenset((TENSORRT, "Dnnl"))
-_OPTIMIZATION_LEVELS = {
-    "none": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
-}
 
 _Session = TypeVar("_Session")
 
@@ -171,9 +166,8 @@ def _session_options(
 ) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = request.threads
-    level = one_of(request.options, "optimization", _OPTIMIZATION_LEVELS, "all")
     options.graph_optimization_level = getattr(
-        ort.GraphOptimizationLevel, _OPTIMIZATION_LEVELS[level]
+        ort.GraphOptimizationLevel, optimization_level(request)
     )
     if providers != [CPU]:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from spanbench.agents.base import Backend, load_on_use
+from spanbench.agents.onnxruntime.snippet import load_snippet
 from spanbench.conf.choices import Quantize
 from spanbench.conf.registry import missing_modules
 from spanbench.models.conversion import Converter
@@ -63,6 +64,7 @@ BACKEND = Backend(
         requires=("onnxruntime", "onnx"),
         extra="onnxruntime",
     ),
+    load_snippet=load_snippet,
     roof_probe=load_on_use("spanbench.agents.onnxruntime.roof_probe:OnnxRuntimeProbe"),
     why_random="An ONNX graph may have been exported in training mode, or have a Random operator.",
 )

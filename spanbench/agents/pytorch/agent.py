@@ -15,6 +15,7 @@ from spanbench.agents.pytorch.generation import Generator
 from spanbench.agents.pytorch.layers import traced_layers
 from spanbench.agents.pytorch.module import bind_torch_inputs, load_torch_model, weights_dtype
 from spanbench.agents.pytorch.operators import KinetoProfiler, recording_record_functions
+from spanbench.agents.pytorch.options import CUDA_GRAPH_MODES, compile_mode
 from spanbench.agents.pytorch.precision import product_dtype
 from spanbench.agents.pytorch.tensors import from_host, to_host
 from spanbench.conf.choices import Dtype, storage_dtype
@@ -45,7 +46,7 @@ class PyTorchAgent:
             self.gpu_name = self._accelerator.get_device_name(self._device)
             if kind == "xpu":
                 self.gpu_driver = torch.xpu.get_device_properties(self._device).driver_version
-        self._compile_mode = mode = compiling.compile_mode(options)
+        self._compile_mode = mode = compile_mode(options)
         self._channels_last = switch(options, "channels_last")
         self._kernel_source = one_of(options, "kernel_source", ("kineto", "cupti"), "kineto")
         if self._kernel_source == "cupti" and kind != "cuda":
@@ -55,7 +56,7 @@ class PyTorchAgent:
             )
         self._workers = request.workers
         self._may_share_cuda_graphs = kind == "cuda" and request.workers > 1
-        if self._may_share_cuda_graphs and mode in compiling.CUDA_GRAPH_MODES:
+        if self._may_share_cuda_graphs and mode in CUDA_GRAPH_MODES:
             raise compiling.shared_cuda_graphs_error(request.workers)
 
         hooks.is_compiling = torch.compiler.is_compiling

@@ -1,24 +1,14 @@
-"""`torch.compile`: the option that turns it on, its limits, and what it has done so far."""
+"""`torch.compile`: its limits, and what it has done so far."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from spanbench.conf.option_values import one_of
 from spanbench.errors import InputError
 
-CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
-_MODES = ("default", *CUDA_GRAPH_MODES, "max-autotune-no-cudagraphs")
-_SWITCH = {"true": "default", "1": "default", "false": None, "0": None}
 _MAX_COMPILED_SHAPES = 4096
-
-
-def compile_mode(options: Mapping[str, str]) -> str | None:
-    """Return the mode that `--option compile` asks for, or None for no compilation."""
-    text = one_of(options, "compile", [*_SWITCH, *_MODES], "false")
-    return _SWITCH.get(text, text)
 
 
 def compile_model(model: Callable[..., Any], mode: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """What this backend can do. The parent reads this module, so it imports no framework."""
 
 from spanbench.agents.base import Backend, load_on_use
+from spanbench.agents.pytorch.snippet import load_snippet
 from spanbench.models.conversion import Converter
 from spanbench.models.formats import FileFormat
 from spanbench.tracer.operators import TraceTraits
@@ -76,6 +77,7 @@ BACKEND = Backend(
     watch=load_on_use("spanbench.agents.pytorch.live:LivePyTorch"),
     selftest_model="spanbench.agents.pytorch.planted_gpt2:planted",
     training_fault=load_on_use("spanbench.agents.pytorch.module:training_fault"),
+    load_snippet=load_snippet,
     roof_probe=load_on_use("spanbench.agents.pytorch.roof_probe:PyTorchProbe"),
     why_random=(
         "A PyTorch module that a function wraps stays in training mode: call its .eval(), or "

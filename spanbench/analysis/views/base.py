@@ -9,6 +9,7 @@ from spanbench.analysis.trace.span_tree import SpanTree, unavailable
 from spanbench.conf.choices import TraceLevel
 from spanbench.store.result import Result
 from spanbench.store.run_folder import Run
+from spanbench.store.traits import trace_traits
 
 SCORED_PASS = "From the scored pass."
 
@@ -69,6 +70,9 @@ def from_trace(
             raise unavailable(request.run, needs, level)
         table = build(request.open_trace(), request)
         notes = list(table.notes)
+        caveat = trace_traits(request.run).caveat
+        if caveat and TraceLevel(trace.level).includes(TraceLevel.FRAMEWORK):
+            notes.append(caveat)
         if trace.dropped:
             notes.append(f"The table lacks {trace.dropped:,} spans that were dropped in recording.")
         return replace(table, source=describe_source(request.run), notes=notes)

@@ -245,7 +245,8 @@ def _converted(
     artifact: Artifact, backend: str, job: PrepareJob, examples: list[Sample]
 ) -> Artifact:
     request, largest_batch = job.model.request, _largest_batch(job.batches, examples[0])
-    dtype = request.dtype if job.quantizing.quantize is Quantize.NONE else Dtype.FLOAT32.value
+    is_cast_later = get_backend(backend).casts_on_load or job.quantizing.quantize != Quantize.NONE
+    dtype = Dtype.FLOAT32.value if is_cast_later else request.dtype
     conversion = Conversion(dtype, examples[0], largest_batch, request.options)
     converted = convert(artifact, get_backend(backend).formats, conversion)
     converted = as_converted(converted, artifact.inputs)
