@@ -9,6 +9,7 @@ from rich.table import Table
 
 from benchmarks.agent_overhead import agents
 from benchmarks.comparisons import compare_controls, compare_planted
+from benchmarks.findings import findings
 from benchmarks.flight_memory import flight_memory, flight_memory_short
 from benchmarks.harness_overhead import offline, single_stream
 from benchmarks.large_accuracy import large_accuracy
@@ -32,7 +33,7 @@ BENCHMARKS = {
         *(layer_tracing, operator_tracing, million_spans),
         *(log_scoring, show_scaling, large_accuracy, server_memory),
         *(flight_memory, flight_memory_short),
-        *(compare_controls, compare_planted, peak_rate),
+        *(compare_controls, compare_planted, peak_rate, findings),
         *(served_agreement, served_requests, served_tokens),
     )
 }

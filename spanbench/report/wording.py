@@ -17,6 +17,7 @@ class Notice:
     title: str
     text: str = ""
     tone: Tone = ""
+    command: str = ""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ REPEATS = "repeats"
 PROBES = "probes"
 COMPARISON = "comparison.json"
 AUDIT = "audit"
+LIVE_OBJECT = "live-object"
+"""A model that was passed as a Python object is in this folder, which is gone after the run."""
 
 VERDICT = "verdict.json"
 AUDIT_CONFIG = "audit.config"

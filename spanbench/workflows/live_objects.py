@@ -16,6 +16,7 @@ from spanbench.datasets.array_files import Column, as_column
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError, one_line
 from spanbench.models.pickled import save_as_factory
+from spanbench.store import layout
 from spanbench.store.cache import cached_folder, fingerprint
 
 _GIVE_ARRAYS = "give an array, or a dict of them, as in {'x': x, 'labels': labels}"
@@ -35,7 +36,7 @@ def references_to(models: Sequence[object]) -> Iterator[list[str]]:
             name += f"-{seen[name]}" if seen[name] > 1 else ""
             # The cache is not used, because a training loop would fill it with old weights.
             scratch = Path(cleanup.enter_context(TemporaryDirectory(prefix="spanbench-")))
-            references.append(str(save_as_factory(model, name, scratch / "live-object")))
+            references.append(str(save_as_factory(model, name, scratch / layout.LIVE_OBJECT)))
         yield references
 
 

@@ -38,7 +38,7 @@ def one_in_fifty(counters, usual=None, time_ns=20 * MS):
 
 def scored(
     folder, cost, count=2000, arrivals=None, batch=1, sizes=(4,) * 50, read_every=1,
-    without=(), tick_ns=1, trace=None, **config,
+    without=(), tick_ns=1, trace=None, performance=(), **config,
 ):  # fmt: skip
     """`cost(number, samples)` gives a batch's `time_ns`, any `gc_ns`, and its counters' rise.
 
@@ -58,6 +58,8 @@ def scored(
         worker = int(np.argmin(free_ns))
         issued_ns = free_ns[worker] if arrivals is None else int(arrivals[done])
         start_ns, size = max(free_ns[worker], issued_ns), min(batch, count - done)
+        if delay_ns := config.get("max_batch_delay_ms", 0) * MS:
+            start_ns = max(start_ns, min(issued_ns + delay_ns, int(arrivals[done + size - 1])))
         if arrivals is not None:
             size = min(size, int(np.searchsorted(arrivals, start_ns, side="right")) - done)
         spent = cost(number, samples[done : done + size].tolist())
@@ -88,6 +90,6 @@ def scored(
         samples=samples, sample_sizes=sizes, dataset_indices=100 + np.arange(len(sizes)),
     )  # fmt: skip
     run = result(trace=trace or (), **config)
-    performance = Performance.model_construct(latency_ns={}, client=None)
+    performance = Performance.model_construct(latency_ns={}, client=None, **dict(performance))
     update = {"folder": folder, "performance": performance}
     return run.model_copy(update=update | ({"trace": None} if trace is None else {}))

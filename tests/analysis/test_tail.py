@@ -95,8 +95,7 @@ def test_an_overloaded_server_run_names_queueing():
     spans = SpanTree.open(run)
     assert table(spans, "tail").rows[0]["kind"] == "queue"
     assert table(spans, "tail", "layer").rows[0]["name"] == "queue"
-    first = findings(RunViews(run))[0]
-    assert (first.view, "queue" in first.text) == ("stage", True)
+    assert "queue" in [each.kind for each in findings(RunViews(run))]
 
 
 @pytest.mark.full

@@ -236,3 +236,18 @@ def test_an_attribute_is_not_read_out_of_a_users_text():
     assert cells(table(tree(predict(0, 10, fake)), "op"), "flops", "shapes") == {
         "aten::mm": (None, 'é"\\')
     }
+
+
+@pytest.mark.parametrize("by", ["layer", "tax"])
+def test_repeated_blocks_are_grouped_by_role(by):
+    def block(n):
+        steps = (("fc1", "Linear"), ("mlp.0", "Linear"), ("mlp.1", "GELU"))
+        for at, (name, kind) in enumerate(steps):
+            start = 100 * n + 10 * at
+            work = op("aten::mm", start, start + 1)
+            yield layer(f"h.{n}.{name}", start, start + at + 1, work, layer_type=kind)
+
+    layers = [*block(0), *block(1), *block(10), layer("head.0.fc", 1100, 1107)]
+    found = cells(table(tree(predict(0, 1200, *layers)), by, "role"), "self_ns")
+    found.pop("(outside any layer)", None)
+    assert found == {"h.*.fc1": 3, "h.*.mlp.0": 6, "h.*.mlp.1": 9, "head.0.fc": 7}

@@ -64,7 +64,7 @@ def test_findings_follow_the_result(run, capsys):
         ({"by": "block"}, "spanbench.block"),
         ({"by": "layer", "group": "shape"}, "--trace-level library"),
         ({"by": "lyer"}, "'lyer'.*'layer'"),
-        ({"by": "layer", "group": "op"}, "name, type, shape"),
+        ({"by": "layer", "group": "op"}, "name, type, shape, role"),
         ({"by": "kernel", "depth": 2}, "--group layer"),
         ({"by": "layer", "depth": 0}, "--depth.*1"),
         ({"by": "layer", "top": -1}, "--top.*0"),

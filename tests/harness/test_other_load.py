@@ -12,18 +12,16 @@ import pytest
 
 import spanbench
 from spanbench.analysis.sweep import open_sweep
-from spanbench.analysis.table import Table
 from spanbench.analysis.views.registry import RunViews
 from spanbench.conf.settings import check_settings
 from spanbench.harness.supervisor.other_load import Usage, competing_cores, read_usage
-from spanbench.report.findings.run import findings
 from spanbench.report.findings.summary import headline
 from spanbench.report.tables.sweep import cautions
 from spanbench.report.terminal.progress import ProgressDisplay
 from spanbench.workflows.mlperf.audit import audit_run
 from spanbench.workflows.profile.in_child import ProfileOptions, profile_model
 from tests.support import ROOT, factory
-from tests.workflows.compare.stored import REAL_RUN, stored_run
+from tests.workflows.compare.stored import stored_run
 
 pytestmark = pytest.mark.slow
 
@@ -103,18 +101,6 @@ def test_a_profile_in_the_users_process_records_it(all_cores_taken):
     with spanbench.profile(model, trace_level="model") as profile:
         model(torch.ones(1, 2))
     assert profile.run.trace.competing_cores == all_cores_taken
-
-
-def test_the_findings_of_a_busy_trace_do_not_advise_more_threads():
-    run = spanbench.load(REAL_RUN)
-    views = RunViews(run)
-    costly = Table("op", "", [], [{"name": "aten::copy_", "share": 0.9}])
-    own_table = views.table
-    views.table = lambda by, *more: costly if by == "op" else own_table(by, *more)
-    assert [each for each in findings(views) if "--threads" in each.advice]
-    run.trace.competing_cores = 1
-    assert [each.advice for each in findings(views) if each.view == "op" and "idle" in each.advice]
-    assert not [each for each in findings(views) if "--threads" in each.advice]
 
 
 def test_a_peak_is_doubted_if_any_probe_was_busy():

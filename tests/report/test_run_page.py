@@ -233,6 +233,26 @@ def test_the_page_has_no_raw_sizes_and_no_count_of_stray_spans(real_run):
     assert "1 span " not in text
 
 
+def test_the_page_has_each_findings_saving_and_command(tmp_path):
+    model = predict(0, 100, layer("<b>", 0, 70), layer("c", 70, 100))
+    run = stored(
+        tmp_path / "run", *batch("t", {0: 0}, 0, 100, model), level="framework", model="<a b>"
+    )
+    text = re.sub("</?span[^>]*>", "", render_page(run_page(run)).replace("<wbr>", ""))
+    assert "could save up to 70% of the time" in text
+    assert "<code>spanbench run &#39;&lt;a b&gt;&#39; --backend pytorch" in text
+
+
+def test_layers_are_offered_by_role_if_none_has_a_large_share(tmp_path):
+    def tabs(count):
+        layers = [layer(f"h.{n}.fc", n, n + 1) for n in range(count)]
+        page = run_page(stored(tmp_path / str(count), predict(0, count, *layers)))
+        (section,) = [each for each in page.sections if each.title == "Time"]
+        return list(section.blocks[0].panels)
+
+    assert (tabs(30), tabs(10)) == (["Layers by role", "Layers"], ["Layers"])
+
+
 def test_an_invalid_run_says_so_first(real_run):
     performance = real_run.performance.model_copy(update={"valid": False, "reasons": ["too slow"]})
     changes = {"status": "invalid", "error": "too slow", "performance": performance}

@@ -1,10 +1,8 @@
 """Read the scored pass's batch timings, which need no trace."""
 
 from spanbench.analysis.trace.intervals import Ints
-from spanbench.conf.choices import Scenario
 from spanbench.errors import InputError
 from spanbench.store import layout
-from spanbench.store.result import setting
 from spanbench.store.run_folder import Run
 from spanbench.store.tables import read_columns
 
@@ -19,12 +17,3 @@ def batch_columns(run: Run, *names: str) -> list[Ints]:
 def batch_times_ns(run: Run) -> Ints:
     start_ns, end_ns = batch_columns(run, "start_ns", "end_ns")
     return end_ns - start_ns
-
-
-def scored_waiting(run: Run) -> float | None:
-    """In Server, return the share of latency that each batch's oldest query spent queueing."""
-    if not run.performance or not Scenario(setting(run, "scenario")).is_queued:
-        return None
-    issued, start, end = batch_columns(run, "issued_ns", "start_ns", "end_ns")
-    latency_ns = float((end - issued).sum())
-    return float((start - issued).sum()) / latency_ns if latency_ns else None

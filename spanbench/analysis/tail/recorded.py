@@ -51,6 +51,8 @@ class Recorded:
     """If queries are queued, when each one's latency began, in the order of the batches."""
     samples: Ints | None = None
     """The samples that were answered, in the order of the batches."""
+    sample_values: Ints | None = None
+    """The number of input values in each of `samples`, before any padding."""
     dataset_indices: Ints | None = None
     """The data set's index of each of the numbers in `samples`, if it is known."""
     lengths: dict[str, Floats] = field(default_factory=dict)
@@ -132,6 +134,7 @@ def _with_counters(found: Recorded, path: Path) -> Recorded:
         found,
         counters=counters,
         samples=samples,
+        sample_values=sizes,
         dataset_indices=arrays.get("dataset_indices"),
         lengths={"input_values": found.greatest(sizes)},
     )

@@ -1,5 +1,6 @@
 """Group spans into the rows of a view."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from spanbench.tracer.tree import NO_PARENT
 
 MODEL = "(model)"
 NO_LAYER = "(outside any layer)"
+ROLE = "role"
 
 
 class Rows:
@@ -95,3 +97,32 @@ def layer_paths(tree: SpanTree, depth: int | None = None) -> Labels:
     """Return the path of the layer that each span is in, cut to its first `depth` parts."""
     paths = [".".join(path.split(".")[:depth]) or MODEL for path in tree.layer.texts]
     return relabelled(tree.layer, paths, NO_LAYER)
+
+
+def as_roles(tree: SpanTree, paths: Labels) -> Labels:
+    """Merge the layers of repeated blocks, by writing `*` for each number in their paths.
+
+    A layer that has no twin keeps its path. So do the unlike steps of a sequence, such as `mlp.0`.
+    """
+    types, layers = tree.text_attribute("layer.type"), np.flatnonzero(tree.is_kind("layer"))
+    codes, first = np.unique(tree.layer.codes[layers], return_index=True)
+    type_of = {
+        tree.layer.texts[code]: kind
+        for code, kind in zip(codes, types.codes[layers[first]], strict=True)
+        if code != ABSENT
+    }
+    step_types = defaultdict(set)
+    for path, kind in type_of.items():
+        parent, _, last = path.rpartition(".")
+        if last.isdecimal():
+            step_types[parent].add(kind)
+
+    def role(path: str) -> str:
+        parts = ["*" if part.isdecimal() else part for part in path.split(".")]
+        parent, _, last = path.rpartition(".")
+        return ".".join([*parts[:-1], last] if len(step_types[parent]) > 1 else parts)
+
+    roles = [role(path) for path in paths.texts]
+    counts = Counter(roles)
+    merged = [new if counts[new] > 1 else old for old, new in zip(paths.texts, roles, strict=True)]
+    return relabelled(paths, merged)

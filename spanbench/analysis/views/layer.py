@@ -4,14 +4,14 @@ import numpy as np
 
 from spanbench.analysis.table import Table
 from spanbench.analysis.trace.columns import ABSENT, Labels
-from spanbench.analysis.trace.grouping import inherited, layer_paths
+from spanbench.analysis.trace.grouping import ROLE, as_roles, inherited, layer_paths
 from spanbench.analysis.trace.nested_times import Selection, nested_table, operator_shapes
 from spanbench.analysis.trace.span_tree import SpanTree, ViewUnavailableError, unavailable
 from spanbench.analysis.views.base import Tab, View, ViewRequest, from_trace
 from spanbench.conf.choices import TraceLevel
 from spanbench.tracer.tree import NO_PARENT
 
-_GROUPS = ("name", "type", "shape")
+_GROUPS = ("name", "type", "shape", ROLE)
 
 
 def _table(tree: SpanTree, request: ViewRequest) -> Table:
@@ -37,7 +37,9 @@ def _table(tree: SpanTree, request: ViewRequest) -> Table:
         raise ViewUnavailableError(
             "these layers have no types, because a graph keeps only their names; try --by op"
         )
-    if by_type := group != "name" and has_types:
+    if group == ROLE:
+        names = as_roles(tree, names)
+    if by_type := group in ("type", "shape") and has_types:
         codes = np.where(types.codes == ABSENT, len(types.texts) + names.codes, types.codes)
         heading, names = "Type", Labels(codes, types.texts + names.texts)
     selection = Selection(

@@ -6,12 +6,15 @@ from pkgutil import iter_modules
 
 from spanbench.analysis import views as package
 from spanbench.analysis.table import Table
+from spanbench.analysis.tail.recorded import Recorded, read_recorded
+from spanbench.analysis.trace.grouping import MODEL, NO_LAYER, ROLE
 from spanbench.analysis.trace.span_tree import SpanTree
 from spanbench.analysis.views.base import View, ViewRequest
 from spanbench.errors import InputError, unknown_name
 from spanbench.store.run_folder import Run
 
 _NOT_VIEWS = ("base", "registry")
+_READABLE_SHARE = 0.05
 
 
 @cache
@@ -79,6 +82,19 @@ class RunViews:
             return self.table(by, group)
         except InputError:
             return None
+
+    @cached_property
+    def recorded(self) -> Recorded:
+        """The scored pass's batches and counters."""
+        return read_recorded(self.run)
+
+    def roles_if_clearer(self, by: str) -> Table | None:
+        """Return the view by role, if no single layer has a share worth reading."""
+        roles, layers = self.table_if_any(by, ROLE), self.table_if_any(by)
+        if roles is None or layers is None or len(roles.rows) == len(layers.rows):
+            return None
+        shares = (row["share"] or 0 for row in layers.rows if row["name"] not in (MODEL, NO_LAYER))
+        return roles if max(shares) < _READABLE_SHARE else None
 
     def open_trace(self) -> SpanTree:
         return _raised(self._trace)

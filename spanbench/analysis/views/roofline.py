@@ -6,7 +6,15 @@ import numpy as np
 
 from spanbench.analysis.table import Column, Figure, Table, Unit, rows_from
 from spanbench.analysis.trace.columns import Labels
-from spanbench.analysis.trace.grouping import NO_LAYER, Rows, inherited, layer_paths, relabelled
+from spanbench.analysis.trace.grouping import (
+    NO_LAYER,
+    ROLE,
+    Rows,
+    as_roles,
+    inherited,
+    layer_paths,
+    relabelled,
+)
 from spanbench.analysis.trace.intervals import Floats, Mask, ratios
 from spanbench.analysis.trace.limits import Limits, find_limits
 from spanbench.analysis.trace.span_tree import SpanTree, ViewUnavailableError, unavailable
@@ -110,8 +118,8 @@ def _table(tree: SpanTree, request: ViewRequest) -> Table:
 def _names(tree: SpanTree, request: ViewRequest) -> tuple[str, Labels]:
     """Name the rows by layer, or by operator if that was asked for or there are no layers."""
     paths = layer_paths(tree, request.depth)
-    if request.group == "layer" and paths.texts != [NO_LAYER]:
-        return "Layer", paths
+    if request.group != "op" and paths.texts != [NO_LAYER]:
+        return "Layer", as_roles(tree, paths) if request.group == ROLE else paths
     names = inherited(tree.name, tree.nearest(tree.is_kind("op")))
     return "Operator", relabelled(names, names.texts, "(outside any operator)")
 
@@ -219,7 +227,7 @@ VIEW = View(
     name="roofline",
     help="Does compute, memory or overhead bound each layer, and how far is it from that limit?",
     build=from_trace(_table, "operators", TraceLevel.LIBRARY),
-    groups=("layer", "op"),
-    depth_groups=("layer",),
+    groups=("layer", "op", ROLE),
+    depth_groups=("layer", ROLE),
     order=75,
 )

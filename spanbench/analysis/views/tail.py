@@ -21,7 +21,6 @@ from spanbench.analysis.tail.scored import (
 )
 from spanbench.analysis.tail.timing import when_slow
 from spanbench.analysis.tail.traced import (
-    BATCH_SIZE,
     COLUMNS,
     TailTable,
     TracedBatches,
@@ -33,8 +32,6 @@ from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.errors import InputError
 from spanbench.store import layout
 from spanbench.store.run_folder import Run
-
-__all__ = ["BATCH_SIZE", "VIEW"]
 
 _IN_THE_MODEL = ("compute", "blocked", "page_faults", "unexplained")
 """Only these can be a layer's doing. A layer that loses its CPU, for example, is innocent."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from spanbench.analysis.table import Column, Figure, Table, Unit, rows_from
-from spanbench.analysis.trace.grouping import Rows, layer_paths
+from spanbench.analysis.trace.grouping import ROLE, Rows, as_roles, layer_paths
 from spanbench.analysis.trace.intervals import Cover, Mask, ratios
 from spanbench.analysis.trace.span_tree import GPU_WORK, SpanTree, ViewUnavailableError, unavailable
 from spanbench.analysis.views.base import Tab, View, ViewRequest, from_trace
@@ -40,6 +40,8 @@ def _table(tree: SpanTree, request: ViewRequest) -> Table:
     tax_ns = np.clip(tree.self_ns - waiting_ns, 0, tree.self_ns)
     tax_ns *= inside & (tree.nearest(operators) == NO_PARENT)
     model_ns, names = float(tree.total_ns[calls].sum()), layer_paths(tree, request.depth)
+    if request.group == ROLE:
+        names = as_roles(tree, names)
     rows = Rows(tree, inside, names.codes)
     found = rows_from(
         name=names.at(rows.first),
@@ -84,8 +86,8 @@ VIEW = View(
     name="tax",
     help="How much model time is outside any operator or kernel?",
     build=from_trace(_table, "operators", TraceLevel.LIBRARY),
-    groups=("layer",),
-    depth_groups=("layer",),
+    groups=("layer", ROLE),
+    depth_groups=("layer", ROLE),
     tabs=(Tab("Framework tax", "tax_ns", "Time outside operators in the whole trace"),),
     order=70,
 )

@@ -41,15 +41,17 @@ def show(
 
 def _show_result(run: "Run", output: "TableOutput") -> None:
     from spanbench.analysis.views.registry import RunViews
-    from spanbench.report.findings.run import findings, findings_table
+    from spanbench.report.findings.run import findings_table, note_on_directory
     from spanbench.report.tables.formats import table_json
     from spanbench.report.terminal.console import make_console, printable
     from spanbench.report.terminal.summary import print_findings, print_summary
 
     views = RunViews(run)
-    table = findings_table(run, findings(views))
+    table = findings_table(views)
     if problem := views.trace_problem:
-        table = replace(table, notes=[f"The trace is left out: {problem}."])
+        table = replace(table, notes=[*table.notes, f"The trace is left out: {problem}."])
+    if note := note_on_directory(run, table):
+        table = replace(table, notes=[*table.notes, note])
     if output.as_csv:
         output.write(table)
         return

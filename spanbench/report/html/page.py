@@ -160,7 +160,7 @@ def _template() -> Template:
     )
     environment.filters |= {"without_view_flags": without_view_flags, "whole_flags": _whole_flags}
     environment.globals |= {
-        "kind_of": lambda block: type(block).__name__,
+        "kind_of": lambda block: "Table" if isinstance(block, Table) else type(block).__name__,
         "counted": counted,
         "format_cell": format_cell,
         "max_rows": MAX_TABLE_ROWS,

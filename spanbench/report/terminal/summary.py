@@ -74,6 +74,8 @@ def print_findings(console: Console, table: Table) -> None:
         more = f" See --by {row['view']}." if row["view"] else ""
         lines.add_row("", Text(row["advice"] + more, "dim"))
         print_wrapped(console, lines)
+        # A command is not wrapped, so that it can be copied whole.
+        console.print(Text(f"     {printable(row['command'])}", "cyan"), soft_wrap=True)
     if table.rows and table.notes:
         console.print()
     for note in table.notes:

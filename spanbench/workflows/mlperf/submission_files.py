@@ -4,8 +4,8 @@ import os
 import shlex
 import shutil
 from pathlib import Path
-from typing import Any
 
+from spanbench.analysis.commands import as_flags
 from spanbench.conf.choices import Scenario
 from spanbench.conf.declaration import Role
 from spanbench.conf.settings import SETTINGS, flag_for, names_with
@@ -82,21 +82,9 @@ def _readme(run: Run) -> str:
     words = ["spanbench", "run", str(run.config["model"].value)]
     for name, setting in run.config.items():
         if name in SETTINGS and name not in _NOT_COPIED_FLAGS and setting.source == "flag":
-            words += _as_flags(flag_for(name), setting.value)
+            words += as_flags(flag_for(name), setting.value)
     command = shlex.join([*words, "--user-conf", "user.conf", "--out", "run"])
     return (
         f"Measured with spanbench {run.environment.versions['spanbench']}. To repeat it:\n\n"
         f"    {command}\n    spanbench audit run\n"
     )
-
-
-def _as_flags(flag: str, value: Any) -> list[str]:
-    if isinstance(value, dict):
-        value = [f"{key}={each}" for key, each in value.items()]
-    if isinstance(value, bool) or value is None:
-        return [flag] * bool(value)
-    return [
-        word
-        for each in (value if isinstance(value, list) else [value])
-        for word in (flag, str(each))
-    ]

@@ -93,7 +93,7 @@ def first_view(run: Run, group: str | None, depth: int | None) -> Table:
     views = RunViews(run)
     for by in ("layer", "op", "block", "stage") if not (group or depth) else ():
         with suppress(ViewUnavailableError):
-            return views.table(by)
+            return (by == "layer" and views.roles_if_clearer(by)) or views.table(by)
     return views.table("layer", group, depth)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from spanbench.analysis.table import Row, Table, Unit
+from spanbench.analysis.trace.grouping import ROLE
 from spanbench.analysis.views.base import Tab, View
 from spanbench.analysis.views.registry import RunViews, all_views
 from spanbench.errors import InputError
@@ -81,6 +82,8 @@ def _tabs_of(views: RunViews, view: View, section: str) -> Iterator[tuple[Tab, T
     tabs, is_gpu_view = list(view.tabs), view.name == "kernel"
     if is_gpu_view and views.tree and views.tree.is_kind("op").any():
         tabs.insert(1, _KERNELS_BY_OPERATOR)
+    if ROLE in view.groups and tabs and views.roles_if_clearer(view.name):
+        tabs.insert(0, replace(tabs[0], label=f"{tabs[0].label} by role", group=ROLE))
     for tab in tabs:
         if tab.section == section and (table := views.table_if_any(view.name, tab.group)):
             lists_kernels = is_gpu_view and tab.group is None

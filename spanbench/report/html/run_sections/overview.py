@@ -7,7 +7,8 @@ from datetime import datetime
 import numpy as np
 
 from spanbench.analysis.views.registry import RunViews
-from spanbench.report.findings.run import findings, findings_table
+from spanbench.report.findings.finding import repeats_run
+from spanbench.report.findings.run import findings_table
 from spanbench.report.findings.summary import (
     accuracy_sentence,
     describe_bounds,
@@ -22,7 +23,7 @@ from spanbench.report.findings.trace_summary import trace_lines
 from spanbench.report.html.page import Block, Facts, Paragraph, Section, Stat, Stats
 from spanbench.report.html.run_sections.timeline import median_of
 from spanbench.report.units import counted, duration_ns, significant, size_bytes
-from spanbench.report.wording import Notice, SummaryLine, Tone, without_view_flags
+from spanbench.report.wording import Notice, SummaryLine, Tone
 from spanbench.store.result import (
     Accuracy,
     Client,
@@ -89,14 +90,14 @@ def findings_section(views: RunViews) -> Section:
     run, tree = views.run, views.tree
     if not (tree or run.performance):
         return Section("Findings", [])
-    found = findings(views)
-    table = findings_table(run, found)
-    blocks: list[Block] = [Notice(each.text, without_view_flags(each.advice)) for each in found]
-    if run.trace is None:
-        blocks += map(Paragraph, table.notes)
-    elif tree and not found:
-        blocks.append(Paragraph("Nothing stands out."))
-    return Section("Findings", blocks, table.source if found else "")
+    table = findings_table(views)
+    blocks: list[Block] = [
+        # The page already has every view, and its reader may not have the run folder.
+        Notice(row["finding"], row["advice"], command=row["command"] * repeats_run(row["command"]))
+        for row in table.rows
+    ]
+    blocks += map(Paragraph, table.notes)
+    return Section("Findings", blocks, table.source if table.rows else "")
 
 
 def accuracy_section(run: Run) -> Section:

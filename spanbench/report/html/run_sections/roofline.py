@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from spanbench.analysis.table import Row, Table, Unit
 from spanbench.analysis.views.registry import RunViews
 from spanbench.report.html.charts import NEUTRAL, SERIES, TEXT, Chart, Trace, log_axis
-from spanbench.report.html.page import Block
+from spanbench.report.html.page import Block, Tabs
 from spanbench.report.units import format_cell
 
 _COLOURS = {"compute": SERIES[0], "memory": SERIES[1], "overhead": SERIES[2], None: NEUTRAL}
@@ -17,6 +17,12 @@ def roofline_blocks(views: RunViews) -> list[Block]:
     """Return the chart and its table, or nothing if the trace has no costs."""
     if (table := views.table_if_any("roofline")) is None:
         return []
+    if roles := views.roles_if_clearer("roofline"):
+        return [Tabs({"By role": _chart_and_table(roles), "By layer": _chart_and_table(table)})]
+    return _chart_and_table(table)
+
+
+def _chart_and_table(table: Table) -> list[Block]:
     rows = [row for row in table.rows if row["flops_per_s"] and row["flops_per_byte"]]
     return [_chart(table, rows), table] if rows and table.figure("peak_flops_per_s") else [table]
 
