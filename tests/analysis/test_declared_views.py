@@ -80,7 +80,7 @@ def section(run, title):
 def test_a_new_view_is_in_the_help(new_view, command):
     text = " ".join(re.findall(r"[\w?]+", stdout_of(command, "--help")))
     assert "extremes How far apart are batches?" in text
-    assert "role end" in text
+    assert "cause end" in text
 
 
 @pytest.mark.parametrize(("typed", "offered"), [("--by ex", "extremes"), ("--group e", "end")])
