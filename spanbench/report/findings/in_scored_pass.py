@@ -214,6 +214,8 @@ def _tail_remedy(run: Run, recorded: Recorded, row: Row) -> tuple[str, str]:
         return _IDLE_FIRST, again(run, "tail")
     if recorded.is_served and kind not in _TAIL_ADVICE:
         return "Look in the server's own logs or traces at those times.", show(run, "tail")
+    if kind == "unexplained" and recorded.duration_ns.max() < row["extra_ns"] / 2:
+        return f"No call of the model took that long. {_IDLE_FIRST}", again(run, "tail")
     advice = _TAIL_ADVICE.get(kind, _IN_THE_MODEL)
     if kind in ("input", "gc") or (run.trace and run.trace.scored):
         return advice, show(run, "tail")

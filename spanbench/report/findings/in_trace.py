@@ -47,7 +47,8 @@ def overhead(views: RunViews) -> Iterator[Finding]:
     """Find time that goes on Python and on dispatch, which an exported graph would not spend."""
     run, table, export = views.run, views.table("tax"), _export(views)
     traced_share = tax_share = table.figure("tax_share") or 0
-    if export and (limits := views.table_if_any("roofline")) and limits.figure("time_ns"):
+    is_eager = bool(trace_traits(run).overhead_advice)
+    if is_eager and (limits := views.table_if_any("roofline")) and limits.figure("time_ns"):
         overhead_ns = sum(each["overhead_ns"] or 0 for each in limits.rows)
         traced_share = max(tax_share, overhead_ns / limits.figure("time_ns"))
     # The profiler's own cost counts as overhead, so all of it is taken off.
@@ -56,13 +57,14 @@ def overhead(views: RunViews) -> Iterator[Finding]:
         return
     text = f"{percent(tax_share)} of traced model time is outside any operator"
     advice = "An exported graph runs no Python between its operators."
+    advice += "" if export else " Larger batches share that cost."
     command = again(run, "tax", **export) if export else show(run, "tax")
     leaders = (each.rows[0] for each in (table, views.table("tax", ROLE)))
     if row := next((r for r in leaders if _is_layer(r) and r["share"] > 0.6 * traced_share), None):
         text += f", most of it in layer {named(row['name'])}"
         advice = "Look in that layer for Python code, waiting or I/O."
         advice += " An export drops its Python code." * bool(export)
-    elif not export:
+    elif not is_eager:
         if table.figure("tax_ns") < _LEAST_TAX_NS * views.open_trace().model_calls.sum():
             return
         advice = "Look for Python code, waiting or I/O between the operators."
