@@ -6,8 +6,9 @@ from spanbench.analysis.trace.span_tree import SpanTree, ViewUnavailableError
 from spanbench.analysis.views.registry import RunViews
 from spanbench.report.findings.run import findings
 from tests.analysis.traces import cells, served, span, table, tree
-from tests.support import ROOT, shortest_run
+from tests.support import ROOT, logged, shortest_run
 
+P50 = "result_50.00_percentile_latency_ns"
 MODELS = f"{ROOT / 'tests/analysis/models.py'}"
 
 
@@ -95,6 +96,7 @@ def test_an_overloaded_server_run_names_queueing():
     spans = SpanTree.open(run)
     assert table(spans, "tail").rows[0]["kind"] == "queue"
     assert table(spans, "tail", "layer").rows[0]["name"] == "queue"
+    assert table(spans, "tail").figure("median_latency_ns") == logged(run.folder)[P50]
     assert "queue" in [each.kind for each in findings(RunViews(run))]
 
 

@@ -106,7 +106,7 @@ def read_recorded(run: Run) -> Recorded:
         # An older run has the issue time of only each batch's oldest query.
         due_ns = np.repeat(found.issued_ns, size)
     if found.scenario is Scenario.SERVER:
-        due_ns = _as_scheduled(run, due_ns, np.repeat(found.end_ns, size), failed_ns)
+        due_ns = as_scheduled(run, due_ns, np.repeat(found.end_ns, size), failed_ns)
     return replace(found, due_ns=due_ns)
 
 
@@ -159,7 +159,7 @@ def _with_requests(found: Recorded, path: Path, origin_ns: int) -> tuple[Recorde
     return found, issued_ns[~succeeded] - origin_ns
 
 
-def _as_scheduled(run: Run, issued_ns: Ints, end_ns: Ints, failed_ns: Ints) -> Ints:
+def as_scheduled(run: Run, issued_ns: Ints, end_ns: Ints, failed_ns: Ints) -> Ints:
     """Return when each query was due, which is where LoadGen's own latency starts.
 
     A stall that holds the interpreter lock also holds up the hand-over of the queries behind it,

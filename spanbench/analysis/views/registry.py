@@ -89,12 +89,11 @@ class RunViews:
         return read_recorded(self.run)
 
     def roles_if_clearer(self, by: str) -> Table | None:
-        """Return the view by role, if no single layer has a share worth reading."""
+        """Return the view by role, if a role has a share worth reading and no single layer has."""
         roles, layers = self.table_if_any(by, ROLE), self.table_if_any(by)
         if roles is None or layers is None or len(roles.rows) == len(layers.rows):
             return None
-        shares = (row["share"] or 0 for row in layers.rows if row["name"] not in (MODEL, NO_LAYER))
-        return roles if max(shares) < _READABLE_SHARE else None
+        return roles if _largest_share(layers) < _READABLE_SHARE <= _largest_share(roles) else None
 
     def open_trace(self) -> SpanTree:
         return _raised(self._trace)
@@ -131,6 +130,10 @@ class RunViews:
             return SpanTree.open(self.run, with_slowest)
         except InputError as error:
             return error
+
+
+def _largest_share(table: Table) -> float:
+    return max(row["share"] or 0 for row in table.rows if row["name"] not in (MODEL, NO_LAYER))
 
 
 def _raised(opened: SpanTree | InputError) -> SpanTree:

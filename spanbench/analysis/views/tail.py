@@ -4,6 +4,7 @@ Every query's latency is split into causes. Each row is a cause's mean among the
 minus its mean around the median, so the rows add up to the difference in latency.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -31,12 +32,14 @@ from spanbench.analysis.views.base import SCORED_PASS, Tab, View, ViewRequest, f
 from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.errors import InputError
 from spanbench.store import layout
+from spanbench.store.result import has_latencies
 from spanbench.store.run_folder import Run
 
 _IN_THE_MODEL = ("compute", "blocked", "page_faults", "unexplained")
 """Only these can be a layer's doing. A layer that loses its CPU, for example, is innocent."""
 _SAMPLES_LISTED = 5
 _WORTH_PLACING = 0.2
+_SAME_MEDIAN = 0.2
 _COLUMNS = (
     *COLUMNS[:4],
     Column("why", "Why", optional=True),
@@ -58,7 +61,11 @@ def _build(request: ViewRequest) -> Table:
         )
     tail = ScoredTail(recorded, queries)
     table = scored_table(tail)
-    table = replace(table, notes=[*table.notes, *_notes_on_the_score(tail, run)])
+    table = replace(
+        table,
+        figures=[_as_scored(figure, run) for figure in table.figures],
+        notes=[*table.notes, *_notes_on_the_score(tail, run)],
+    )
     return _placed(table, tail, request) if table.figure("stands_out") else table
 
 
@@ -183,6 +190,16 @@ def _slow_samples(tail: ScoredTail) -> list[str]:
     listed = ", ".join(map(str, indices[slowest[:_SAMPLES_LISTED]]))
     more = f" and {left:,} more" if (left := len(slowest) - _SAMPLES_LISTED) > 0 else ""
     return [f"Batches are slow whenever they hold these samples, counted from 0: {listed}{more}."]
+
+
+def _as_scored(figure: Figure, run: Run) -> Figure:
+    """Give the score's own median, unless the harness's is so far from it that it needs a name."""
+    scored_ns = run.performance and has_latencies(run) and run.performance.latency_ns.get("p50")
+    if figure.key != "median_latency_ns" or not scored_ns:
+        return figure
+    if figure.value and math.isclose(float(figure.value), scored_ns, rel_tol=_SAME_MEDIAN):
+        return replace(figure, value=scored_ns)
+    return replace(figure, title="Median without LoadGen's part")
 
 
 def _notes_on_the_score(tail: ScoredTail, run: Run) -> list[str]:

@@ -207,7 +207,8 @@ class _Explainer:
         late = self._results.get("result_overlatency_query_count", 0)
         percentile = self._settings[field_for("target_latency_percentile", scenario)]
         needed = early_stopping_minimum(scenario, percentile, late)
-        text = f"The pass ran {count:,} queries, but MLPerf's early stopping rule needs {needed:,}"
+        ran = "1 query" if count == 1 else f"{count:,} queries"
+        text = f"The pass ran {ran}, but MLPerf's early stopping rule needs {needed:,}"
         if late:
             advice = self._server_advice(keeping_up=True)
             text += f" when {late:,} of them exceeded the latency bound. {advice}"

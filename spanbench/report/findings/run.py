@@ -100,6 +100,8 @@ def findings_table(views: RunViews) -> Table:
         source = (
             "From the scored pass. Layers, operators and kernels are from a separate traced pass."
         )
+        if run.trace.competing_cores:
+            source += " The machine was busy then, so its times may blame the wrong part."
     return Table("findings", "Findings", _COLUMNS, rows, source, notes=notes)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from spanbench.analysis.table import Column, Table, Unit
 from spanbench.report.findings import comparison as words
 from spanbench.report.html.charts import (
     BAD,
@@ -149,4 +150,22 @@ def _blocks(comparison: Comparison) -> list[Block]:
         for name in blocks[0].times_ns
     }
     paths = [block.path for block in blocks]
-    return [table, bar_chart("Time by block", paths, series, f"{unit} per sample", stacked=False)]
+    chart = bar_chart("Time by block", paths, series, f"{unit} per sample", stacked=False)
+    return [_with_numbers(table, comparison), chart]
+
+
+def _with_numbers(table: Table, comparison: Comparison) -> Table:
+    """Give each time and each change a column of numbers, which a reader can sort."""
+    baseline, *others = comparison.blocks[0].times_ns
+    columns = [Column("path", "Block"), Column("0", baseline, Unit.NS)]
+    for number, name in enumerate(others, 1):
+        change = "Change" if len(others) == 1 else f"Change in {name}"
+        columns += [Column(f"{number}", name, Unit.NS), Column(f"{number}+", change, Unit.NS)]
+    rows = []
+    for block in comparison.blocks:
+        first_ns, *others_ns = block.times_ns.values()
+        rows.append(row := {"path": block.path, "0": first_ns})
+        for number, time_ns in enumerate(others_ns, 1):
+            row |= {f"{number}": time_ns, f"{number}+": (time_ns or 0) - (first_ns or 0)}
+    notes = [note.replace("'none'", "An empty cell") for note in table.notes]
+    return replace(table, columns=columns, rows=rows, notes=notes, sortable=True)

@@ -19,6 +19,7 @@ from spanbench.report.html.charts import (
     Chart,
     axis,
     bar_chart,
+    log_axis,
     reference_line,
     shortened,
     time_unit,
@@ -180,13 +181,11 @@ def frontier_chart(sweep: SweepResults) -> Chart:
                     **style,
                 }
             )
+    speeds = [cell.speed for cell in sweep.cells if cell.speed]
+    rate = "peak queries/s" if sweep.finds_peak else "samples/s"
     layout: dict[str, Any] = {
-        "xaxis": axis(f"p99 latency ({unit})", type="log", minorloglabels="complete"),
-        "yaxis": axis(
-            "peak queries/s" if sweep.finds_peak else "samples/s",
-            type="log",
-            minorloglabels="complete",
-        ),
+        "xaxis": log_axis(f"p99 latency ({unit})", [each.p99_ns for each in speeds]),
+        "yaxis": log_axis(rate, [each.rate for each in speeds]),
         "showlegend": len(workloads) > 1,
     }
     note = "Lines join the settings that no other beats on both axes. A star is the best"

@@ -35,7 +35,7 @@ def sweep_page(folder: Path) -> Page:
 def page_for(sweep: SweepResults) -> Page:
     measured = any(cell.speed for cell in sweep.cells)
     only_load_varies = list(sweep.state.axes) == [sweep.load_key]
-    has_operators = measured and not all(map(is_served, sweep.runs))
+    has_operators = measured and any(run.trace and not is_served(run) for run in sweep.runs)
     best = best_table(sweep) if sweep.has_settings_to_rank else None
     metrics = (PEAK_METRIC, *METRICS[1:]) if sweep.finds_peak else METRICS
     maps = Tabs({metric.title: heat_maps(sweep, metric) for metric in metrics})

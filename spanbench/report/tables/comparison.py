@@ -174,7 +174,7 @@ def _side_by_side(
         {str(number): cell or "" for number, cell in enumerate((label, *values))}
         for label, values in rows
     ]
-    return Table(title.lower(), title, columns, cells, notes=notes)
+    return Table(title.lower(), title, columns, cells, notes=notes, sortable=False)
 
 
 def _ending(each: Contender) -> Cell:
@@ -204,6 +204,8 @@ def _largest_difference(each: Contender) -> Cell:
 
 
 def value_text(setting: str, value: JsonValue) -> str:
+    if setting.endswith("_bytes") and isinstance(value, int):
+        return format_cell(value, Unit.BYTES)
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
     return value[:_FINGERPRINT_DIGITS] if setting.endswith("fingerprint") else value

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from spanbench.analysis.statistics.scored_pass import batch_columns
+from spanbench.analysis.tail.recorded import as_scheduled
 from spanbench.analysis.trace.intervals import Floats
 from spanbench.analysis.views.base import SCORED_PASS
 from spanbench.conf.choices import Scenario
@@ -106,6 +107,9 @@ def _timings(run: Run, performance: Performance) -> _Timings:
     else:
         queries = query_times(run.folder, scenario.is_queued)
         issued, end = queries["issued_ns"], queries["end_ns"]
+        if scenario is Scenario.SERVER and not performance.errors:
+            issued = as_scheduled(run, issued, end, np.zeros(0, np.int64))
+            origin = issued.min()
         note = _difference_from_loadgen(run, performance, float(np.mean(end - issued)))
     order = np.argsort(issued, kind="stable")
     time_ns = np.maximum(end - issued, 1).astype(np.float64)
