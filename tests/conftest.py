@@ -8,6 +8,7 @@ from tests.browser import chromium, open_page  # noqa: F401
 from tests.support import COMMAND, Finished, real_data
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 

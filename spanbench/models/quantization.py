@@ -40,6 +40,8 @@ class Quantizer:
     """Returns what else decides the result, such as a version of the code or the kind of CPU."""
     requires: tuple[str, ...]
     extra: str
+    notes: Callable[[Artifact], Sequence[str]] = lambda _: ()
+    """Returns what the user should know of a model that it has quantized."""
 
 
 def quantize(artifact: Artifact, quantizer: Quantizer, quantization: Quantization) -> Artifact:

@@ -22,10 +22,12 @@ from spanbench.agents.onnxruntime.sessions import (
     gpu_number,
     open_session,
 )
+from spanbench.agents.onnxruntime.snippet import optimization_level
 from spanbench.conf.choices import Dtype, storage_dtype
 from spanbench.datasets.base import Array
 from spanbench.errors import InputError
 from spanbench.models.input_arrays import batch_size_of
+from spanbench.models.quantization import INT8
 
 
 class OnnxRuntimeAgent:
@@ -142,4 +144,12 @@ class OnnxRuntimeAgent:
             )
         if self.device == "cpu" and stored == Dtype.FLOAT16:
             self.notes.append("on the CPU, ONNX Runtime computes most float16 operators as float32")
+        if stored == INT8 and optimization_level(request) in (
+            "ORT_DISABLE_ALL",
+            "ORT_ENABLE_BASIC",
+        ):
+            self.notes.append(
+                "below --option optimization=extended, ONNX Runtime computes a statically "
+                "quantized model's operators in float32"
+            )
         return asked or stored

@@ -75,6 +75,7 @@ def _static_scope(graph: onnx.GraphProto) -> dict[str, object]:
     if "Conv" in kinds and "LayerNormalization" not in kinds:
         # The operators between convolutions are included, so that their tensors stay in int8.
         return {}
+    # Attention, normalisation and the products' outputs lose too much in 8 bits.
     weights = {tensor.name for tensor in graph.initializer}
     return {
         "op_types_to_quantize": list(_PRODUCTS),
@@ -83,7 +84,11 @@ def _static_scope(graph: onnx.GraphProto) -> dict[str, object]:
             for node in graph.node
             if node.op_type in _PRODUCTS and node.input[1] not in weights
         ],
-        "extra_options": {"OpTypesToExcludeOutputQuantization": list(_PRODUCTS)},
+        "extra_options": {
+            "OpTypesToExcludeOutputQuantization": list(_PRODUCTS),
+            # A range is the mean of the calls' ranges, so that one outlier does not widen it.
+            "CalibMovingAverage": True,
+        },
     }
 
 

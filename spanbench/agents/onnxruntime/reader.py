@@ -82,17 +82,30 @@ def _stored_dtype(graph: onnx.GraphProto) -> str | None:
 
 def is_quantized(graph: onnx.GraphProto) -> bool:
     """Return whether some convolution or matrix product has 8-bit weights."""
+    return any(is_narrow for _, is_narrow in _products(graph))
+
+
+def notes_on_quantized(artifact: Artifact) -> list[str]:
+    """Say so if a quantized model's convolutions, which are most of a CNN's work, are not."""
+    products = _products(_load_graph(Path(artifact.path)))
+    if left := sum("Conv" in kind and not is_narrow for kind, is_narrow in products):
+        return [f"not all of the model is int8: {left:,} of its convolutions stay in float32"]
+    return []
+
+
+def _products(graph: onnx.GraphProto) -> list[tuple[str, bool]]:
+    """Return the type of each convolution and matrix product, and whether its weights are 8-bit."""
     narrow = {each.name for each in graph.initializer if _WEIGHT_TYPES.get(each.data_type) == INT8}
     narrow |= {
         node.output[0]
         for node in graph.node
         if node.op_type == "DequantizeLinear" and node.input[0] in narrow
     }
-    return any(
-        not narrow.isdisjoint(node.input)
+    return [
+        (node.op_type, not narrow.isdisjoint(node.input))
         for node in graph.node
         if any(kind in node.op_type for kind in ("Conv", "MatMul", "Gemm"))
-    )
+    ]
 
 
 def external_data_files(path: Path) -> list[Path]:

@@ -63,6 +63,7 @@ BACKEND = Backend(
         recipe=load_on_use(f"{_QUANTIZATION}:recipe"),
         requires=("onnxruntime", "onnx"),
         extra="onnxruntime",
+        notes=load_on_use(f"{_READER}:notes_on_quantized"),
     ),
     load_snippet=load_snippet,
     roof_probe=load_on_use("spanbench.agents.onnxruntime.roof_probe:OnnxRuntimeProbe"),

@@ -89,10 +89,11 @@ class OpenVinoAgent:
         """Return the type that the compiled graph multiplies in, which a hint does not settle."""
         asked, stored = self._request.dtype or Dtype.FLOAT32.value, self._request.model.dtype
         hint = self._model.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        # A node's own `runtimePrecision` can be that of weights which are widened as they are read.
         products = Counter(
-            DTYPE_OF.get(node["runtimePrecision"].lower())
-            for node in self._model.nodes().values()
-            if node["layerType"] in PRODUCTS
+            DTYPE_OF.get(node.input_value(0).element_type.get_type_name())
+            for node in self._model.compiled.get_runtime_model().get_ops()
+            if node.get_rt_info()["layerType"].astype(str) in PRODUCTS
         )
         del products[None]
         computed = max(products, key=products.__getitem__, default=None) or DTYPE_OF[hint]

@@ -92,11 +92,14 @@ def quantized(
             arrays = model_inputs(artifact.inputs, batch)
             yield {spec.name: array for spec, array in zip(artifact.inputs, arrays, strict=True)}
 
-    constants = [_digest(next(feeds()).values())] if indices else []
-    samples = fingerprint(digests, constants) if indices else ""
+    # The first call's inputs include the constants, which also decide the ranges.
+    samples = fingerprint(digests, _digest(next(feeds()).values())) if indices else ""
     connection.begin(Phase(f"quantizing the model for {backend}"))
     quantization = Quantization(mode, feeds, -(-len(indices) // size), samples)
-    return quantize(artifact, quantizer, quantization), samples or None
+    artifact = quantize(artifact, quantizer, quantization)
+    for note in quantizer.notes(artifact):
+        connection.note(note)
+    return artifact, samples or None
 
 
 def _calibration_samples(
