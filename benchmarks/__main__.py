@@ -22,6 +22,7 @@ from benchmarks.server_limits import server_memory, server_peak
 from benchmarks.show_scaling import show_scaling
 from benchmarks.span_volume import million_spans
 from benchmarks.start_up import start_up
+from benchmarks.tuning import tune_against_sweep, tune_controls
 from spanbench.errors import unknown_name
 from spanbench.report.terminal.console import make_console
 from spanbench.workflows.run.environment import describe_environment
@@ -34,6 +35,7 @@ BENCHMARKS = {
         *(log_scoring, show_scaling, large_accuracy, server_memory),
         *(flight_memory, flight_memory_short),
         *(compare_controls, compare_planted, peak_rate, findings),
+        *(tune_controls, tune_against_sweep),
         *(served_agreement, served_requests, served_tokens),
     )
 }

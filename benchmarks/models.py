@@ -26,3 +26,8 @@ def small_gpt2() -> Any:
     )
     config.use_cache = False
     return GPT2Model(config).eval()
+
+
+def same_on_any_threads() -> Callable[[Any], Any]:
+    """Make a model that computes in Python, so that the number of threads cannot matter."""
+    return lambda x: x + sum(range(2000))

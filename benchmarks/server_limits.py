@@ -53,7 +53,7 @@ def profile(qps: int) -> list[Row]:
         "worker's CPU time a query": f"{each['cpu_ns'] / 1000:.1f} µs",
         "worker's wait for a CPU a query": f"{each['cpu_wait_ns'] / 1000:.1f} µs",
         "worker's sleeps a query": f"{each['voluntary_switches']:.2f}",
-        "share of latency before the hand-over": f"{1 - times['latency_ns'].mean() / scored_ns:.0%}",
+        "share of latency before hand-over": f"{1 - times['latency_ns'].mean() / scored_ns:.0%}",
     }
     return [Row(f"at {qps:,} /s, {name}", figure) for name, figure in figures.items()]
 

@@ -48,6 +48,10 @@ class RunError(SpanbenchError):
     """The model raised, crashed or hung. The command exits with status 1."""
 
 
+class TooFewItemsError(InputError):
+    """The data set is too small to hold items out for calibration."""
+
+
 class DeviceUnavailableError(InputError):
     """The backend cannot put the model on the device that `--device` names."""
 

@@ -27,6 +27,7 @@ LONGEST = {
     "profiling",
     "python",
     "tracing",
+    "tuning",
 }
 
 

@@ -18,6 +18,9 @@ class Score:
     text: str
     """This line is saved as `accuracy.txt`. It has the format of MLCommons' script, if any."""
     notes: list[str] = field(default_factory=list)
+    by_item: dict[str, list[float]] = field(default_factory=dict, compare=False, repr=False)
+    """For a metric that is a mean, this may list each item's score from 0 to 100, in the data
+    set's order. `tune` then gives an interval for the accuracy that a candidate keeps."""
 
 
 Scorer = Callable[[Any, Responses], Score]

@@ -19,6 +19,7 @@ def score(dataset: PromptDataset, responses: Responses) -> Score:
     splitter, scorer = PunktSentenceTokenizer(), RougeScorer(_KINDS, use_stemmer=True)
     id_limit = dataset.tokenizer.get_vocab_size() + _SPARE_IDS if dataset.tokenizer else 0
     totals, count, characters, skipped = dict.fromkeys(_KINDS, 0.0), 0, 0, 0
+    items: dict[str, dict[int, float]] = {kind: {} for kind in _KINDS}
     for index, response in first_answers(dataset, responses):
         if (reference := dataset.references[index]) is None:
             skipped += 1
@@ -29,6 +30,7 @@ def score(dataset: PromptDataset, responses: Responses) -> Score:
         )
         for kind, found in scorer.score(truth, summary).items():
             totals[kind] += found.fmeasure
+            items[kind][index] = 100.0 * found.fmeasure
         count, characters = count + 1, characters + len(summary)
     if not count:
         raise InputError("none of the samples that were answered has a reference; raise --count")
@@ -36,7 +38,8 @@ def score(dataset: PromptDataset, responses: Responses) -> Score:
     metrics = {kind: 100 * total / count for kind, total in totals.items()}
     line = {kind: str(round(value, 4)) for kind, value in metrics.items()}
     text = str(line | {"gen_len": characters, "gen_num": count})
-    return Score(count, metrics | {"gen_len": characters}, text, notes)
+    by_item = {kind: [each[index] for index in sorted(each)] for kind, each in items.items()}
+    return Score(count, metrics | {"gen_len": characters}, text, notes, by_item)
 
 
 def _text(dataset: PromptDataset, index: int, response: bytes, limit: int) -> str:

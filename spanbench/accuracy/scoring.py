@@ -54,7 +54,9 @@ def score_log(
     score = scorer(dataset, responses())
     # A plug-in's scorer may return NumPy numbers, which cannot be written as JSON.
     metrics = {name: float(value) for name, value in score.metrics.items()}
-    return replace(score, samples=int(score.samples), metrics=metrics), len(answered)
+    by_item = {name: list(map(float, values)) for name, values in score.by_item.items()}
+    score = replace(score, samples=int(score.samples), metrics=metrics, by_item=by_item)
+    return score, len(answered)
 
 
 def _values(index: int, response: bytes, dtype: str) -> np.ndarray:

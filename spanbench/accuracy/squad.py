@@ -38,7 +38,7 @@ def score(dataset: Squad, responses: Responses) -> Score:
     questions = [q for q in dataset.questions if all(index in best for index in q.samples)]
     if not questions:
         raise InputError("the log has no question with all of its windows answered")
-    exact, overlap = 0, 0.0
+    exact, overlaps = 0, []
     for question in questions:
         spans = [span for index in question.samples if (span := best[index])]
         answer = _NO_ANSWER
@@ -48,13 +48,13 @@ def score(dataset: Squad, responses: Responses) -> Score:
             )
         predicted, truths = _words(answer), [_words(truth) for truth in question.answers]
         exact += predicted in truths
-        overlap += max(_f1(predicted, truth) for truth in truths)
+        overlaps.append(max(_f1(predicted, truth) for truth in truths))
     count = len(questions)
-    metrics = {"exact_match": 100 * exact / count, "f1": 100 * overlap / count}
+    metrics = {"exact_match": 100 * exact / count, "f1": 100 * sum(overlaps) / count}
     notes = []
     if partial := len({dataset.windows[index].question for index in best}) - count:
         notes.append(f"questions with only some of their windows logged are left out: {partial:,}")
-    return Score(count, metrics, json.dumps(metrics), notes)
+    return Score(count, metrics, json.dumps(metrics), notes, {"f1": [100.0 * f for f in overlaps]})
 
 
 def _logits(dataset: Squad, index: int, response: bytes) -> Array:

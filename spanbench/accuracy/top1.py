@@ -15,7 +15,7 @@ def score(dataset: Classification, responses: Responses) -> Score:
 
 
 def score_classes(labels: Array, responses: Responses) -> Score:
-    good = total = unanswered = 0
+    is_right, unanswered = {}, 0
     for index, response in first_answers(labels, responses):
         if len(response) != RESPONSE_DTYPE.itemsize:
             raise wrong_size(index, response, "one float32 class")
@@ -26,13 +26,15 @@ def score_classes(labels: Array, responses: Responses) -> Score:
                 f"the response to sample {index} is {answer:g}, not a class number; "
                 "check --response-dtype"
             )
-        good, total = good + int(answer == labels[index]), total + 1
+        is_right[index] = bool(answer == labels[index])
         unanswered += answer == NO_CLASS
+    good, total = sum(is_right.values()), len(is_right)
     note = (
         f"the scores of {unanswered:,} of {total:,} samples hold NaN or infinity, "
         "so those samples count as wrong"
     )
-    return replace(top1_score(good, total), notes=[note] if unanswered else [])
+    by_item = {"top1": [100.0 * is_right[index] for index in sorted(is_right)]}
+    return replace(top1_score(good, total), notes=[note] if unanswered else [], by_item=by_item)
 
 
 def top1_score(good: int, total: int) -> Score:

@@ -1,6 +1,6 @@
 """What a backend declares about itself, and the protocols that its agent can implement."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -118,6 +118,12 @@ class Backend:
     """The `module:function` that builds the model of `doctor --selftest`."""
     describe_served: Callable[[str, ModelRequest], Artifact] | None = None
     """Asks the server at a URL about its model. The backend's agent then implements `Served`."""
+    faster_dtypes: tuple[str, ...] = ()
+    """The lower precisions that `tune` tries, on a device that has instructions for them."""
+    faster_options: tuple[Mapping[str, str], ...] = ()
+    """The sets of options that `tune` tries, the quickest to prepare first."""
+    image_options: tuple[str, ...] = ()
+    """Those of its options that have no effect unless an input is an image."""
     roof_probe: Callable[[str, int], "RoofProbe"] | None = None
     """Given a device and a thread count, makes the work that shows the device's limits."""
     quantizes: tuple[str, ...] = ()

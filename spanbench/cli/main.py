@@ -23,6 +23,7 @@ from spanbench.cli.commands import (
     show,
     submission,
     sweep,
+    tune,
 )
 from spanbench.cli.exit_status import ExitStatus, report_error
 from spanbench.cli.help import PlainCommand, PlainGroup
@@ -44,6 +45,7 @@ _measure, _explain, _mlperf, _machine = (
 _measure("run")(run.run)
 _measure("compare")(compare.compare)
 _measure("sweep")(sweep.sweep)
+_measure("tune")(tune.tune)
 _measure("profile", cls=ViewCommand)(profile.profile)
 _explain("show", cls=ViewCommand)(show.show)
 _explain("report")(report.report)

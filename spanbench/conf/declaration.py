@@ -32,7 +32,7 @@ SettingSource = Literal[
 ]
 """Where a value came from. A Python keyword and a line of a sweep file both count as a flag."""
 
-LOADGEN_COMMANDS = ("run", "compare", "sweep")
+LOADGEN_COMMANDS = ("run", "compare", "sweep", "tune")
 MODEL_COMMANDS = (*LOADGEN_COMMANDS, "profile")
 
 Value = TypeVar("Value")
@@ -195,6 +195,10 @@ class SettingValues:
     def is_given(self, name: str) -> bool:
         return self._sources[name] == "flag"
 
+    def is_chosen(self, name: str) -> bool:
+        """Return whether the user gave the value, as a flag or in a manifest."""
+        return self._sources[name] in ("flag", "manifest")
+
     def given(self) -> dict[str, Any]:
         """Return the values that the user gave, from which these settings can be made again."""
         return {name: value for name, value in self._values.items() if self.is_given(name)}
@@ -208,12 +212,12 @@ class SettingValues:
     def resolved(self, source: SettingSource, **values: object) -> Self:
         """Return a copy with `values`, which came from `source` and are not checked.
 
-        A value that the user gave keeps `flag` as its source, unless this changes the value.
+        A value that the user chose keeps its source, unless this changes the value.
         """
         changed = {
             name: value
             for name, value in values.items()
-            if not (self.is_given(name) and value == self._values[name])
+            if not (self._outranks(name, source) and value == self._values[name])
         }
         return self._copy(changed, dict.fromkeys(changed, source))
 
@@ -226,8 +230,11 @@ class SettingValues:
         return self._copy(values, dict.fromkeys(defaults, source))
 
     def filled(self, source: SettingSource, **values: object) -> Self:
-        """Return a copy with those of `values` that the user has not given."""
-        return self.resolved(source, **{n: v for n, v in values.items() if not self.is_given(n)})
+        """Return a copy with those of `values` that the user has not chosen."""
+        return self.resolved(source, **{n: v for n, v in values.items() if not self.is_chosen(n)})
+
+    def _outranks(self, name: str, source: SettingSource) -> bool:
+        return source != "flag" and self.is_chosen(name)
 
     def _copy(self, values: Mapping[str, object], sources: Mapping[str, SettingSource]) -> Self:
         settings = copy.copy(self)

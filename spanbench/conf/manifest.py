@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, ValidationError
 
 from spanbench.conf.benchmarks import BENCHMARKS, Benchmark
+from spanbench.conf.choices import Scenario
 from spanbench.conf.declaration import Role
 from spanbench.conf.inputs import ARRAY_SUFFIX, InputSpec
 from spanbench.conf.paths import built_in_manifests, user_path
@@ -131,6 +132,12 @@ def _pop_settings(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
             settings[name] = SETTINGS[name].check(fields.pop(name))
         except InputError as problem:
             raise InputError(f"{path}: {name}: {problem}") from None
+    for name in settings.keys() & names_with(Role.INPUT_PATH):
+        settings[name] = path.absolute().parent / settings[name]
+    if weights := settings.get("options", {}).get("weights"):
+        settings["options"]["weights"] = str(path.absolute().parent / user_path(weights))
+    if "concurrency" in settings:
+        settings.setdefault("scenario", Scenario.CONCURRENT)
     for name, value in settings.get("constants", {}).items():
         if value.endswith(ARRAY_SUFFIX):
             settings["constants"][name] = str(path.absolute().parent / user_path(value))

@@ -76,7 +76,7 @@ class RunSettings(SettingValues):
         metavar="NAME",
         completions=lambda: registered("backend"),
         parse=str.lower,
-        roles=Role.HEADLINE | Role.REPLAYED_AS_RESOLVED,
+        roles=Role.IN_MANIFEST | Role.HEADLINE | Role.REPLAYED_AS_RESOLVED,
     )
     device: Declared[str, str] = Declared(
         default="auto",
@@ -86,7 +86,7 @@ class RunSettings(SettingValues):
         completions=lambda: ("auto", "cpu", "cuda", "xpu"),
         parse=_parse_device,
         unfair_if_unequal="they ran on different devices, {}",
-        roles=Role.HEADLINE | Role.REPLAYED_AS_RESOLVED,
+        roles=Role.IN_MANIFEST | Role.HEADLINE | Role.REPLAYED_AS_RESOLVED,
     )
     dtype: Declared[Dtype | None, str] = Declared(
         default=None,
@@ -96,7 +96,7 @@ class RunSettings(SettingValues):
         metavar="TYPE",
         default_depends_on=("quantize",),
         unfair_if_unequal="they computed in different precisions, {}",
-        roles=Role.HEADLINE,
+        roles=Role.IN_MANIFEST | Role.HEADLINE,
     )
     threads: Declared[int | None, int] = Declared(
         default=None,
@@ -107,7 +107,7 @@ class RunSettings(SettingValues):
         limits={"gt": 0, "le": 1024},
         default_depends_on=("workers",),
         unfair_if_unequal="they had different numbers of threads, {}",
-        roles=Role.HEADLINE | Role.REPLAYED_AS_RESOLVED,
+        roles=Role.IN_MANIFEST | Role.HEADLINE | Role.REPLAYED_AS_RESOLVED,
     )
     inputs: Declared[tuple[InputSpec, ...], str | Sequence[str]] = Declared(
         default=(),
@@ -125,7 +125,7 @@ class RunSettings(SettingValues):
         group=MODEL,
         metavar="KEY=VALUE",
         flag="--option",
-        roles=Role.NOT_VARIED,
+        roles=Role.IN_MANIFEST | Role.NOT_VARIED,
     )
     trust_code: Declared[bool, bool] = Declared(
         default=False,
@@ -158,7 +158,11 @@ class RunSettings(SettingValues):
         help="Where the data set's files are.",
         group=DATA,
         metavar="DIR",
-        roles=Role.INPUT_PATH | Role.CHANGES_SAMPLES | Role.CHANGES_WORKLOAD | Role.NOT_COMPARED,
+        roles=Role.IN_MANIFEST
+        | Role.INPUT_PATH
+        | Role.CHANGES_SAMPLES
+        | Role.CHANGES_WORKLOAD
+        | Role.NOT_COMPARED,
     )
     count: Declared[int | None, int] = Declared(
         default=None,
@@ -166,7 +170,7 @@ class RunSettings(SettingValues):
         group=DATA,
         metavar="N",
         limits=_POSITIVE,
-        roles=Role.CHANGES_SAMPLES | Role.CHANGES_WORKLOAD,
+        roles=Role.IN_MANIFEST | Role.CHANGES_SAMPLES | Role.CHANGES_WORKLOAD,
     )
     scenario: Declared[Scenario, str] = Declared(
         default=Scenario.SINGLE_STREAM,
@@ -174,7 +178,7 @@ class RunSettings(SettingValues):
         group=LOAD,
         metavar="NAME",
         commands=LOADGEN_COMMANDS,
-        roles=Role.SAME_FOR_CONTENDERS | Role.CHANGES_WORKLOAD | Role.HEADLINE,
+        roles=Role.IN_MANIFEST | Role.SAME_FOR_CONTENDERS | Role.CHANGES_WORKLOAD | Role.HEADLINE,
     )
     mode: Declared[Mode, str] = Declared(
         default=Mode.PERFORMANCE,
@@ -213,7 +217,7 @@ class RunSettings(SettingValues):
         scenarios=(Scenario.SERVER, Scenario.OFFLINE),
         loadgen_key="target_qps",
         vary_aliases=("rate",),
-        roles=Role.IMPLIES_SCENARIO | Role.HEADLINE,
+        roles=Role.IN_MANIFEST | Role.IMPLIES_SCENARIO | Role.HEADLINE,
     )
     max_latency_ms: Declared[float | None, float] = Declared(
         default=None,
@@ -226,7 +230,7 @@ class RunSettings(SettingValues):
         scenarios=_QUEUED_SCENARIOS,
         loadgen_key="target_latency",
         loadgen_scale=1_000_000,
-        roles=Role.HEADLINE,
+        roles=Role.IN_MANIFEST | Role.HEADLINE,
     )
     samples_per_query: Declared[int | None, int] = Declared(
         default=None,
@@ -238,7 +242,7 @@ class RunSettings(SettingValues):
         limits=_POSITIVE,
         scenarios=(Scenario.MULTI_STREAM,),
         loadgen_key="samples_per_query",
-        roles=Role.REPLAYED_AS_RESOLVED,
+        roles=Role.IN_MANIFEST | Role.REPLAYED_AS_RESOLVED,
     )
     user_conf: Declared[Path | None, StrPath] = Declared(
         default=None,
@@ -276,7 +280,7 @@ class RunSettings(SettingValues):
         scenarios=_BATCHING_SCENARIOS,
         default_depends_on=("workers", "samples_per_query"),
         unfair_if_unequal="their largest batches differ, {}",
-        roles=Role.REPLAYED_AS_RESOLVED,
+        roles=Role.IN_MANIFEST | Role.REPLAYED_AS_RESOLVED,
     )
     max_batch_delay_ms: Declared[float, float] = Declared(
         default=0,
@@ -286,7 +290,7 @@ class RunSettings(SettingValues):
         commands=LOADGEN_COMMANDS,
         limits={"ge": 0, "le": 60_000},
         scenarios=_QUEUED_SCENARIOS,
-        roles=Role.IMPLIES_SCENARIO,
+        roles=Role.IN_MANIFEST | Role.IMPLIES_SCENARIO,
     )
     workers: Declared[int, int] = Declared(
         default=1,
@@ -296,6 +300,7 @@ class RunSettings(SettingValues):
         commands=LOADGEN_COMMANDS,
         limits={"gt": 0, "le": 256},
         scenarios=_BATCHING_SCENARIOS,
+        roles=Role.IN_MANIFEST,
     )
     trace_level: Declared[TraceLevel, str] = Declared(
         default=TraceLevel.NONE,
@@ -385,7 +390,7 @@ class RunSettings(SettingValues):
         limits={"gt": 0, "le": 20_000},
         scenarios=(Scenario.CONCURRENT,),
         vary_aliases=("users",),
-        roles=Role.IMPLIES_SCENARIO | Role.HEADLINE | Role.CHANGES_WORKLOAD,
+        roles=Role.IN_MANIFEST | Role.IMPLIES_SCENARIO | Role.HEADLINE | Role.CHANGES_WORKLOAD,
     )
     max_ttft_ms: Declared[float | None, float] = Declared(
         default=None,

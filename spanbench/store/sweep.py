@@ -78,21 +78,24 @@ def is_sweep(folder: Path) -> bool:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Lock a new, empty or sweep folder. The lock is released even if the process is killed."""
+def claimed(folder: Path, state: str = STATE, noun: str = "sweep") -> Iterator[None]:
+    """Lock a folder that is new, is empty or has the file `state`.
+
+    The lock is released even if the process is killed.
+    """
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / _LOCK, timeout=0)
     try:
-        if folder.exists() and not is_sweep(folder) and not _is_unused(folder):
+        if folder.exists() and not (folder / state).is_file() and not _is_unused(folder, state):
             raise InputError(
-                f"--out: {folder} exists and is not a sweep's folder; choose a new one"
+                f"--out: {folder} exists and is not a {noun}'s folder; choose a new one"
             )
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
         raise InputError(
-            f"another sweep is running in {folder}; wait for it, or choose another with --out"
+            f"another {noun} is running in {folder}; wait for it, or choose another with --out"
         ) from None
     except OSError as error:
         raise InputError(
@@ -104,10 +107,10 @@ def claimed(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _is_unused(folder: Path) -> bool:
+def _is_unused(folder: Path, state: str) -> bool:
     """Return whether a folder is empty but for what a sweep leaves before its first write."""
     return folder.is_dir() and all(
-        path.name == _LOCK or path.match(f".partial-*-{STATE}") for path in folder.iterdir()
+        path.name == _LOCK or path.match(f".partial-*-{state}") for path in folder.iterdir()
     )
 
 

@@ -1,4 +1,4 @@
-"""`report`: writes one HTML page about runs, a comparison or a sweep."""
+"""`report`: writes one HTML page about runs, a comparison, a sweep or a search."""
 
 import sys
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from spanbench.report.html.comparison_page import comparison_page
 from spanbench.report.html.page import Page, is_our_page, write_page
 from spanbench.report.html.run_page import run_page, runs_page
 from spanbench.report.html.sweep_page import page_for, sweep_page
+from spanbench.report.html.tuning_page import tuning_page
 from spanbench.report.tables.formats import table_csv
 from spanbench.report.tables.sweep import cells_table
 from spanbench.store import layout
@@ -18,6 +19,7 @@ from spanbench.store.atomic import replacing
 from spanbench.store.comparison import is_comparison
 from spanbench.store.run_folder import load
 from spanbench.store.sweep import CSV, REPORT, is_sweep
+from spanbench.store.tuning import is_tuning
 
 
 def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
@@ -62,7 +64,11 @@ def write_sweep_files(sweep: SweepResults) -> None:
 
 def _page(folders: Sequence[Path]) -> Page:
     for folder in folders:
-        for is_one, page_of in ((is_comparison, comparison_page), (is_sweep, sweep_page)):
+        for is_one, page_of in (
+            (is_comparison, comparison_page),
+            (is_sweep, sweep_page),
+            (is_tuning, tuning_page),
+        ):
             if is_one(folder):
                 if len(folders) > 1:
                     raise InputError(f"{folder} holds several runs; report on it by itself")

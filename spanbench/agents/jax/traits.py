@@ -20,6 +20,7 @@ BACKEND = Backend(
             extra="jax",
         ),
     ),
+    faster_dtypes=("tf32", "float16", "bfloat16"),
     roof_probe=load_on_use("spanbench.agents.jax.roof_probe:JaxProbe"),
     why_random="In JAX, look for a callback to Python, as a compiled function keeps no state.",
 )

@@ -66,6 +66,7 @@ BACKEND = Backend(
         notes=load_on_use(f"{_READER}:notes_on_quantized"),
     ),
     load_snippet=load_snippet,
+    faster_dtypes=("tf32", "float16"),
     roof_probe=load_on_use("spanbench.agents.onnxruntime.roof_probe:OnnxRuntimeProbe"),
     why_random="An ONNX graph may have been exported in training mode, or have a Random operator.",
 )

@@ -48,4 +48,5 @@ BACKEND = Backend(
     ),
     casts_on_load=True,
     load_snippet=load_snippet,
+    faster_dtypes=("bfloat16",),
 )

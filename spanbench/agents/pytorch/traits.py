@@ -78,6 +78,9 @@ BACKEND = Backend(
     selftest_model="spanbench.agents.pytorch.planted_gpt2:planted",
     training_fault=load_on_use("spanbench.agents.pytorch.module:training_fault"),
     load_snippet=load_snippet,
+    faster_dtypes=("tf32", "float16", "bfloat16"),
+    faster_options=({"channels_last": "true"}, {"compile": "true"}),
+    image_options=("channels_last",),
     roof_probe=load_on_use("spanbench.agents.pytorch.roof_probe:PyTorchProbe"),
     why_random=(
         "A PyTorch module that a function wraps stays in training mode: call its .eval(), or "

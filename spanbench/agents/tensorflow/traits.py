@@ -33,6 +33,8 @@ BACKEND = Backend(
     watch=load_on_use("spanbench.agents.tensorflow.live:LiveKeras"),
     read_inputs=load_on_use(f"{_READER}:with_keras_inputs"),
     picklable=load_on_use("spanbench.agents.tensorflow.keras_files:WithOwnClasses"),
+    faster_dtypes=("tf32", "float16", "bfloat16"),
+    faster_options=({"xla": "true"},),
     roof_probe=load_on_use("spanbench.agents.tensorflow.roof_probe:TensorFlowProbe"),
     why_random="In TensorFlow, look for a layer that is called with training=True, or tf.random.",
 )

@@ -190,6 +190,7 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
         held_out_items=held_out.items,
         held_out_samples=held_out.samples,
         calibration_fingerprint=calibration_fingerprint,
+        has_labels=not getattr(dataset, "unscorable", None),
     )
 
 

@@ -10,7 +10,7 @@ from spanbench.agents.lookup import get_backend
 from spanbench.conf.choices import Quantize
 from spanbench.datasets.base import Array, Dataset, DatasetRequest, item_count
 from spanbench.datasets.synthetic import SYNTHETIC
-from spanbench.errors import InputError
+from spanbench.errors import InputError, TooFewItemsError
 from spanbench.harness.passes.system import open_dataset, sample_loader
 from spanbench.harness.protocol.connection import SupervisorConnection
 from spanbench.harness.protocol.events import Phase
@@ -42,7 +42,7 @@ def hold_out(job: PrepareJob, dataset: Dataset, connection: SupervisorConnection
     if not count or job.quantizing.calibration_dir or name == SYNTHETIC:
         return HeldOut()
     if count >= total:
-        raise InputError(
+        raise TooFewItemsError(
             f"{name} has {total:,} items, so holding out {count:,} for calibration leaves none; "
             "lower --calibration-count, or give --calibration-dir"
         )

@@ -14,13 +14,16 @@ from spanbench.errors import (
     Resource,
     RunError,
     SpanbenchError,
+    TooFewItemsError,
     describe_exception,
     exhausted_resource,
 )
 
 DUMP_STACKS_SIGNAL = signal.SIGUSR1
 """The supervisor sends this to a hung child, which then writes every thread's stack to its log."""
-_ERROR_TYPES = {kind.__name__: kind for kind in (DeviceUnavailableError, InputError, RunError)}
+_ERROR_TYPES = {
+    kind.__name__: kind for kind in (DeviceUnavailableError, InputError, RunError, TooFewItemsError)
+}
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,8 @@ class Prepared:
     """The data set's items that are kept for calibration. The counts above leave them out."""
     held_out_samples: tuple[int, ...] = ()
     calibration_fingerprint: str | None = None
+    has_labels: bool = True
+    """It is False if the data set says that it has nothing to score against."""
 
 
 @dataclass(frozen=True)

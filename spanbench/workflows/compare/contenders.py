@@ -60,6 +60,11 @@ def plan_contenders(
     grid = _without_unquantizable(grid)
     asked = on_shared_terms([apply_values(settings, values) for values in grid])
     plans, labelled_by = _distinct(plan_together(asked, baseline), grid)
+    if len(scenarios := dict.fromkeys(plan.settings.scenario for plan in plans)) > 1:
+        raise InputError(
+            f"the models' manifests put them in {' and '.join(scenarios)}, whose times mean "
+            f"different things; choose one, as with --scenario {[*scenarios][-1]}"
+        )
     if len(stored_names) + len(plans) < 2:
         raise InputError(
             "there is nothing to compare: give --backend twice, a second model, or two values "

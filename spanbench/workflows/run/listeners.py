@@ -1,8 +1,10 @@
 """How a workflow tells the user what it is doing."""
 
 from dataclasses import dataclass
+from time import monotonic
 from typing import Protocol
 
+from spanbench.errors import RunError
 from spanbench.harness.supervisor.process import Listener
 from spanbench.store.result import Result
 
@@ -39,3 +41,30 @@ class ProgressOnlyListener:
 
     def say(self, text: str) -> None:
         pass
+
+
+class OutOfTimeError(RunError):
+    """A run was stopped because it had used the time that its caller allowed."""
+
+
+@dataclass
+class TimeLimitedListener:
+    """Stops a run at a deadline. The supervisor reports progress twice a second, whatever runs."""
+
+    listener: RunListener
+    deadline_s: float
+    """This is a reading of `time.monotonic`, which the caller may change between passes."""
+
+    def progress(self, label: str, fraction: float | None, detail: str) -> None:
+        if monotonic() > self.deadline_s:
+            raise OutOfTimeError(f"its time ran out during: {label}")
+        self.listener.progress(label, fraction, detail)
+
+    def note(self, text: str) -> None:
+        self.listener.note(text)
+
+    def planned(self, result: Result, estimates_s: dict[str, float]) -> None:
+        self.listener.planned(result, estimates_s)
+
+    def say(self, text: str) -> None:
+        self.listener.say(text)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from spanbench.accuracy.base import Score
 from spanbench.conf.choices import Mode, Rules, Scenario, TraceLevel
 from spanbench.conf.option_values import switch
 from spanbench.conf.settings import RunSettings
@@ -201,18 +202,27 @@ class Passes:
         return ScoredPass(performance, self._store_trace(trace, outcome, batches))
 
     def accuracy(self) -> Accuracy:
+        return self.judged(self.answer_samples())
+
+    def answer_samples(self, is_scored: bool = True) -> Score:
+        """Run the accuracy pass. Without `is_scored` it only logs answers, and needs no labels."""
         prepared = self.prepared
         test = self._test(self._accuracy, logs := self._folder / layout.UNFINISHED)
         self._note_subset("accuracy is scored on", count := self._accuracy_count)
         drawn = draw_evenly(count, prepared.sample_count, self._plan.sample_seed)
         drawn = skipping(prepared.held_out_samples, drawn, count)
         job = AccuracyJob(
-            replace(prepared.system, drawn=drawn), replace(test, accuracy=True, sample_count=count)
+            replace(prepared.system, drawn=drawn),
+            replace(test, accuracy=True, sample_count=count),
+            is_scored,
         )
         score = self._supervisor.run("accuracy", job)
         write_accuracy_text(logs / Path(layout.ACCURACY_TEXT).name, score)
         logs.rename(self._folder / layout.ACCURACY)
-        subset, plan = self._accuracy_count < prepared.dataset_size, self._plan
+        return score
+
+    def judged(self, score: Score) -> Accuracy:
+        subset, plan = self._accuracy_count < self.prepared.dataset_size, self._plan
         note = self._supervisor.listener.note
         return check_accuracy(score, subset, plan.manifest, plan.dataset, note)
 

@@ -141,7 +141,7 @@ class Plan:
         return count if count or has_rule or self.loadgen.from_user(_LOADED_COUNT) else None
 
     def _batch_choice(self) -> BatchChoice:
-        is_default = not self.settings.is_given("max_batch_size")
+        is_default = not self.settings.is_chosen("max_batch_size")
         growing = [Scenario.OFFLINE]
         if not self.source.url:
             growing += [Scenario.SERVER, Scenario.CONCURRENT]
@@ -204,7 +204,8 @@ def plan_run(asked: RunSettings) -> Plan:
 def _with_manifest_values(settings: RunSettings, manifest: Manifest) -> RunSettings:
     settings = settings.filled("manifest", **manifest.settings)
     constants = manifest.settings.get("constants", {}) | settings.constants
-    settings = settings.refined("default", constants=constants)
+    options = manifest.settings.get("options", {}) | settings.options
+    settings = settings.refined("default", constants=constants, options=options)
     # `--input` may change some of the manifest's inputs. If it names another, it replaces them all.
     inputs = {spec.name: spec for spec in (*manifest.inputs, *settings.inputs)}
     if len(inputs) == len(manifest.inputs):

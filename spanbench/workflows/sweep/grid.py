@@ -51,7 +51,7 @@ class Sweep:
             for cell, settings in zip(self._grid.cells, shared, strict=True)
         ]
         self._expected_s = _plan_cells(self._candidates)
-        self._sources = SourceFiles(self._grid)
+        self._sources = SourceFiles(self._grid.cells)
         self._state = new_state(self._grid, self._sources)
         self.folder = self._grid.out or default_folder(self._state)
         self._is_served = _has_a_server({cell.settings.model for cell in self._grid.cells})

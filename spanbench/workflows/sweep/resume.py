@@ -3,15 +3,15 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from spanbench.conf.declaration import Role
-from spanbench.conf.settings import SETTINGS
-from spanbench.conf.sweep import WEIGHTS, Grid
+from spanbench.conf.settings import SETTINGS, RunSettings
+from spanbench.conf.sweep import WEIGHTS, Grid, GridCell
 from spanbench.conf.vary import OPTION, value_of
 from spanbench.errors import InputError
 from spanbench.models.local_files import absolute_path, files_at, is_local, local_files
@@ -21,18 +21,19 @@ from spanbench.store.atomic import remove
 from spanbench.store.cache import file_sha256, fingerprint
 from spanbench.store.run_folder import DEFAULT_PARENT, load
 from spanbench.store.sweep import CELLS, CellRecord, SweepState, cell_folder, is_sweep, read_state
-from spanbench.workflows.trials.machines import CandidateOutcome, outcome_of_run
+from spanbench.store.tuning import Tuning
+from spanbench.workflows.trials.machines import Candidate, CandidateOutcome, outcome_of_run
 
 _MEASURED = ("ok", "invalid")
 
 
 class SourceFiles:
-    """Fingerprints of the user's files that a grid reads, taken when the sweep began."""
+    """Fingerprints of the user's files that some runs read, taken before the first began."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, cells: Iterable[GridCell | Candidate]) -> None:
         self._files: dict[str, list[Path]] = {}
         data_dirs: dict[str, Path] = {}
-        for cell in grid.cells:
+        for cell in cells:
             settings = cell.settings
             if (name := _named("model", cell.values)) not in self._files:
                 self._files[name] = local_files(settings.model)
@@ -91,7 +92,7 @@ def new_state(grid: Grid, sources: SourceFiles) -> SweepState:
     models = dict.fromkeys(cell.settings.model for cell in grid.cells)
     return SweepState(
         model_name=", ".join(resolve_reference(model).name for model in models),
-        settings=dict(_shared_settings(grid)),
+        settings=dict(identifying_settings(grid.shared, grid.axes)),
         fingerprints=sources.fingerprints,
         axes=grid.axes,
         bound_ms=grid.bounds_ms["max_latency_ms"],
@@ -100,19 +101,20 @@ def new_state(grid: Grid, sources: SourceFiles) -> SweepState:
     )
 
 
-def _shared_settings(grid: Grid) -> Iterator[tuple[str, Any]]:
-    """Yield the settings that identify a sweep.
+def identifying_settings(
+    shared: RunSettings, left_out: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """Yield the settings that identify a sweep or a search.
 
     Defaults are left out, so that a sweep still resumes after a release adds a setting.
     """
-    shared = grid.shared
     if shared.find_peak:
         yield "find_peak", True
     for name, value in shared.items():
         declared = SETTINGS[name]
         if Role.NO_EFFECT_ON_RESULTS in declared.roles:
             continue
-        if name in grid.axes or value == declared.default:
+        if name in left_out or value == declared.default:
             continue
         if Role.INPUT_PATH in declared.roles or (name == "model" and _is_a_path(value)):
             # Only the name is kept, so that files can be moved. Fingerprints cover the contents.
@@ -121,7 +123,7 @@ def _shared_settings(grid: Grid) -> Iterator[tuple[str, Any]]:
             yield name, [str(spec) for spec in value]
         elif name == "options":
             for key, text in value.items():
-                if OPTION + key not in grid.axes:
+                if OPTION + key not in left_out:
                     yield OPTION + key, Path(text).name if key == WEIGHTS else text
         else:
             yield name, value_of(shared, name)
@@ -226,6 +228,10 @@ def ran_another_model(folder: Path, record: CellRecord, earlier: Sequence[CellRe
 def _differences(earlier: SweepState, now: SweepState) -> Iterator[str]:
     if earlier.axes.keys() != now.axes.keys():
         yield f"it varies {' and '.join(earlier.axes)}, not {' and '.join(now.axes)}"
+    yield from setting_differences(earlier, now)
+
+
+def setting_differences(earlier: SweepState | Tuning, now: SweepState | Tuning) -> Iterator[str]:
     for name in sorted(earlier.settings.keys() | now.settings.keys(), key=lambda n: n != "model"):
         was, has = (state.settings.get(name, "the default") for state in (earlier, now))
         if was != has:

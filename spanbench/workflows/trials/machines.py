@@ -1,9 +1,10 @@
 """Runs many candidates from start to end. A candidate's failure does not stop the others."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Protocol
 
 from spanbench.conf.choices import Mode
@@ -11,7 +12,7 @@ from spanbench.conf.settings import RunSettings
 from spanbench.errors import InputError, SpanbenchError, exhausted_resource
 from spanbench.store.run_folder import Run, load
 from spanbench.store.sweep import CellStatus
-from spanbench.workflows.run.listeners import RunListener
+from spanbench.workflows.run.listeners import OutOfTimeError, RunListener, TimeLimitedListener
 from spanbench.workflows.trials.policies import run_model
 
 
@@ -22,6 +23,8 @@ class Candidate:
     settings: RunSettings
     folder: str
     """The path of its run folder, relative to the folder that all the candidates share."""
+    limit_s: float = math.inf
+    """Its run is stopped after this long."""
 
 
 @dataclass
@@ -34,6 +37,7 @@ class CandidateOutcome:
     took_s: float | None = None
     node: str | None = None
     lost_on: list[str] = field(default_factory=list)
+    out_of_time: bool = False
 
 
 class CandidateListener(RunListener, Protocol):
@@ -71,12 +75,17 @@ class ThisMachine:
         for candidate in candidates:
             self.listener.cell_started(candidate.values, None)
             folder = parent / candidate.folder
-            yield candidate, run_to_outcome(candidate.settings, folder, self.listener)
+            yield (
+                candidate,
+                run_to_outcome(candidate.settings, folder, self.listener, candidate.limit_s),
+            )
 
 
-def run_to_outcome(settings: RunSettings, folder: Path, listener: RunListener) -> CandidateOutcome:
+def run_to_outcome(
+    settings: RunSettings, folder: Path, listener: RunListener, limit_s: float = math.inf
+) -> CandidateOutcome:
     """Run a candidate into `folder`. A failure is returned as an outcome, and is not raised."""
-    start_s = perf_counter()
+    start_s, listener = perf_counter(), TimeLimitedListener(listener, monotonic() + limit_s)
     try:
         outcome = outcome_of_run(run_model(settings.resolved("flag", out=folder), listener))
     except SpanbenchError as error:
@@ -94,7 +103,12 @@ def outcome_of_run(run: Run) -> CandidateOutcome:
 
 def _outcome_of_error(error: SpanbenchError) -> CandidateOutcome:
     status: CellStatus = "out_of_memory" if exhausted_resource(error) == "memory" else "failed"
-    return CandidateOutcome(status, str(error), bad_input=isinstance(error, InputError))
+    return CandidateOutcome(
+        status,
+        str(error),
+        bad_input=isinstance(error, InputError),
+        out_of_time=isinstance(error, OutOfTimeError),
+    )
 
 
 def _only_the_trace_failed(settings: RunSettings, folder: Path) -> bool:

@@ -82,7 +82,7 @@ def _join(ray: Any, address: str, listener: CandidateListener) -> None:
             if not (attempts_left and isinstance(cause, ConnectionAbortedError)):
                 raise InputError(
                     f"--ray: cannot join the cluster at {address}: {one_line(cause)}; "
-                    "run the sweep on one of its nodes, or give its ray://HOST:PORT address"
+                    "run this command on one of its nodes, or give its ray://HOST:PORT address"
                 ) from None
             listener.note(f"Ray's client server at {address} did not start; trying again")
             ray.shutdown()
@@ -277,7 +277,13 @@ class RayCluster:
             given.setdefault("threads", max(1, int(reservation.cpus) // candidate.settings.workers))
         files, packed = self._files_for(candidate)
         return RayTask(
-            candidate.folder, given, files, packed, reservation.node.name, version("spanbench")
+            candidate.folder,
+            given,
+            files,
+            packed,
+            reservation.node.name,
+            version("spanbench"),
+            limit_s=candidate.limit_s,
         )
 
     def _files_for(self, candidate: Candidate) -> tuple[dict[str, str], list[Any]]:

@@ -1,5 +1,6 @@
 """Runs one candidate on a Ray node. Files travel to and from the driver as bytes."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class RayTask:
     spanbench_version: str
     working_directory: str = field(default_factory=os.getcwd)
     """The driver's working folder, from which a model's own relative paths are counted."""
+    limit_s: float = math.inf
 
 
 def run_task(task: RayTask) -> tuple[CandidateOutcome, bytes | None]:
@@ -64,7 +66,9 @@ def run_on_node(
     with tempfile.TemporaryDirectory(prefix="spanbench-") as scratch:
         folder = Path(scratch) / task.folder
         with chdir(_working_folder(task, root, Path(scratch))):
-            outcome = run_to_outcome(check_settings(**given), folder, ProgressDisplay(quiet=True))
+            outcome = run_to_outcome(
+                check_settings(**given), folder, ProgressDisplay(quiet=True), task.limit_s
+            )
         if outcome.error:
             # The driver puts its own folder in front of the logs' paths.
             outcome.error = outcome.error.replace(f"{scratch}/", "")

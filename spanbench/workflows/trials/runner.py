@@ -140,7 +140,7 @@ class TrialRunner:
         With `accuracy_is_optional`, data that cannot be scored gives a note and not an error.
         """
         if conclusion.trial:
-            self._adopt(conclusion.trial)
+            self.adopt(conclusion.trial)
         faults = list(conclusion.faults)
         if self.plan.settings.mode is not Mode.PERFORMANCE:
             try:
@@ -154,7 +154,8 @@ class TrialRunner:
         add_roof(self.writer.result, self.writer.supervisor, self.writer.folder)
         return self.writer.finish(faults)
 
-    def _adopt(self, trial: Run) -> None:
+    def adopt(self, trial: Run) -> None:
+        """Make a trial's score the run's own."""
         folder, result = self.writer.folder, self.writer.result
         copy_pass(trial, folder)
         result.performance, result.trace = trial.performance, trial.trace

@@ -22,7 +22,7 @@ def stored():
 def resumed(folder, **flags):
     flags = {"backend": "numpy", "duration": 0.1, "trace_level": "none"} | flags
     grid = build_grid(read_request("digits-mlp", ["dtype=fp32,tf32", "batch=8,16"], flags))
-    state = new_state(grid, SourceFiles(grid))
+    state = new_state(grid, SourceFiles(grid.cells))
     resume(folder, state, retry=False)
     return [record and record.status for _, record in state.grid()]
 

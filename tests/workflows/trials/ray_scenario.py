@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 HERE = Path.cwd()
+TUNED = Path(__file__).parents[1] / "tune/models.py"
 PEAK = ("--scenario", "Server", "--max-latency-ms", "1", "--qps", "400")
 """The model takes 2 ms, so this search ends after one probe."""
 MODEL = """
@@ -142,6 +143,20 @@ def main():
     seen["lacking"] = start_sweep("auto", "lacking", "reads_a_file", "--vary", "length=1").wait()
     seen["fatal"] = start_sweep("auto", "fatal", "kills_its_worker", "--vary", "length=1").wait()
     seen["no_gpu"] = start_sweep("auto", "no_gpu", "make", "--vary", "device=cpu,cuda").wait()
+
+    tune = [Path(sys.executable).with_name("spanbench"), "tune", f"{TUNED}:quick_on_one_thread"]
+    tune += [
+        "--input",
+        "x:1:float32",
+        "--duration",
+        "0.1",
+        "--budget",
+        "40s",
+        "--trace-level",
+        "none",
+    ]
+    with Path("tuned.err").open("w") as err:
+        seen["tuned"] = subprocess.call([*tune, "--ray", "auto", "--out", "tuned"], stderr=err)
 
     other_job = subprocess.Popen([sys.executable, "-c", OTHER_JOB], stdin=subprocess.PIPE)
     wait_for(Path("cpu-taken").exists, other_job)

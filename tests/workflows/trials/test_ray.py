@@ -128,3 +128,10 @@ def test_nothing_listens_or_reaches_beyond_loopback(seen):
     assert set(seen["listening"]) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert seen["listening"]
     assert seen["unroutable"] == 0
+
+
+def test_a_search_runs_its_first_trials_on_the_cluster(folder, seen):
+    assert seen["tuned"] == 0, (folder / "tuned.err").read_text()
+    tuning = json.loads((folder / "tuned/tuning.json").read_text())
+    assert all(each["node"].endswith(seen["nodes"]["head"]) for each in tuning["candidates"])
+    assert tuning["winner"]["settings"]["threads"] == "1"

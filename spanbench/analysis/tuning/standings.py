@@ -1,0 +1,119 @@
+"""Work out from what has been measured which candidates are still in the running."""
+
+from collections.abc import Iterator
+
+from spanbench.conf.choices import Quantize
+from spanbench.store.tuning import Tried, Tuning
+
+_LEADING_BUILDS = 3
+_WORTH_VARYING = 1.5
+"""Other threads or batches seldom make up for a build that is slower than the best by more."""
+_WORTH_RACING = 1.3
+"""One short trial can be this far off."""
+_MAX_ENTRANTS = 6
+_CLEARLY_SLOWER = 1.15
+
+
+def depends_on_batch(candidate: Tried) -> bool:
+    """Dynamic quantization takes its scale from the whole batch, which changes the answers."""
+    return candidate.settings.get("quantize") == Quantize.INT8_DYNAMIC
+
+
+def checked_alike(tuning: Tuning, candidate: Tried) -> list[Tried]:
+    """Return the candidates of the same build whose accuracy was checked, in the order tried."""
+    return [each for each in tuning.candidates if each.accuracy and each.build == candidate.build]
+
+
+def closest_check(tuning: Tuning, candidate: Tried) -> Tried | None:
+    """Return the candidate whose accuracy says most about this one's, which may be itself."""
+    alike = checked_alike(tuning, candidate)
+    same_batches = [each for each in alike if _batching(each) == _batching(candidate)]
+    if candidate.accuracy or same_batches:
+        return candidate if candidate.accuracy else same_batches[0]
+    if depends_on_batch(candidate) and candidate.settings.get("max_batch_size") == "1":
+        # Larger batches can fail where single samples pass.
+        alike = [each for each in alike if _passed(each)]
+    return next(filter(_passed, alike), next(iter(alike), None))
+
+
+def _batching(candidate: Tried) -> list[str | None]:
+    return [candidate.settings.get(key) for key in ("workers", "max_batch_size")]
+
+
+def _passed(candidate: Tried) -> bool:
+    return bool(candidate.accuracy and candidate.accuracy.met)
+
+
+def in_the_running(tuning: Tuning) -> list[Tried]:
+    """Return the timed candidates that are not known to lose accuracy, the fastest first."""
+    alive = [
+        each
+        for each in tuning.candidates
+        if each.status == "ok" and each.time_ns
+        if (check := closest_check(tuning, each)) is None or _passed(check)
+    ]
+    return sorted(alive, key=_time_ns)
+
+
+def _time_ns(candidate: Tried) -> float:
+    return candidate.time_ns or float("inf")
+
+
+def best_of_each_build(candidates: list[Tried]) -> Iterator[Tried]:
+    seen = []
+    for each in sorted(candidates, key=_time_ns):
+        if each.build not in seen:
+            seen.append(each.build)
+            yield each
+
+
+def leaders(tuning: Tuning) -> list[Tried]:
+    """Return the best candidate of each build that is worth more time."""
+    best = list(best_of_each_build(in_the_running(tuning)))[:_LEADING_BUILDS]
+    return [each for each in best if _time_ns(each) <= _WORTH_VARYING * _time_ns(best[0])]
+
+
+def challengers(tuning: Tuning) -> list[Tried]:
+    return [each for each in in_the_running(tuning) if each is not tuning.baseline]
+
+
+def entrants(tuning: Tuning) -> list[Tried]:
+    """Return the challengers that may be the fastest, of the builds whose accuracy has passed."""
+    vetted = [each for each in challengers(tuning) if closest_check(tuning, each)]
+    if not vetted:
+        return []
+    close = [each for each in vetted if _time_ns(each) <= _WORTH_RACING * _time_ns(vetted[0])]
+    close = close[:_MAX_ENTRANTS]
+    # One stall can spoil the tail of a short trial, and leaves its median alone.
+    steadiest = min(vetted, key=lambda each: each.first_median_ns or _time_ns(each))
+    return close if steadiest in close else [*close[: _MAX_ENTRANTS - 1], steadiest]
+
+
+def likely_loser(tuning: Tuning) -> tuple[Tried, Tried] | None:
+    """Return a candidate that should have been faster, after the one that it lost to.
+
+    That is the precision or option that most slowed its own backend. If none did, it is the
+    runner-up among the builds.
+    """
+    timed = [each for each in tuning.candidates if each.status == "ok" and each.time_ns]
+    builds = list(best_of_each_build(timed))
+    plain = {each.build["backend"]: each for each in builds if len(each.build) == 1}
+    pairs = [(plain[e.build["backend"]], e) for e in builds if e.build["backend"] in plain]
+    slowed = [pair for pair in pairs if _time_ns(pair[1]) > _CLEARLY_SLOWER * _time_ns(pair[0])]
+    if slowed:
+        return max(slowed, key=lambda pair: _time_ns(pair[1]) / _time_ns(pair[0]))
+    best, baseline = tuning.winner or tuning.candidates[0], tuning.candidates[0]
+    others = [each for each in builds if each.build not in (best.build, baseline.build)]
+    slower = (each for each in others if _time_ns(each) > _CLEARLY_SLOWER * _time_ns(best))
+    return next(((best, each) for each in slower), None)
+
+
+def speedup_of(tuning: Tuning, candidate: Tried) -> float | None:
+    """Return the baseline's time over this one's. Only a finalist's has been confirmed."""
+    if candidate.name == tuning.finalist and tuning.speedup:
+        return tuning.speedup.ratio
+    baseline = tuning.candidates[0]
+    # An estimate of a peak is compared with the baseline's estimate, which errs in the same way.
+    is_estimate = tuning.scenario == "Server" and not (candidate.race_ns or any(candidate.final_ns))
+    baseline_ns = baseline.first_ns if is_estimate else baseline.time_ns
+    return baseline_ns / candidate.time_ns if baseline_ns and candidate.time_ns else None

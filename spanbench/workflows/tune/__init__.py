@@ -1,0 +1,1 @@
+"""`tune`: searches for the fastest way to run a model that keeps its accuracy."""
