@@ -1,5 +1,6 @@
 """Work out from what has been measured which candidates are still in the running."""
 
+import math
 from collections.abc import Iterator
 
 from spanbench.conf.choices import Quantize
@@ -56,7 +57,7 @@ def in_the_running(tuning: Tuning) -> list[Tried]:
 
 
 def _time_ns(candidate: Tried) -> float:
-    return candidate.time_ns or float("inf")
+    return candidate.time_ns or math.inf
 
 
 def best_of_each_build(candidates: list[Tried]) -> Iterator[Tried]:
@@ -71,6 +72,20 @@ def leaders(tuning: Tuning) -> list[Tried]:
     """Return the best candidate of each build that is worth more time."""
     best = list(best_of_each_build(in_the_running(tuning)))[:_LEADING_BUILDS]
     return [each for each in best if _time_ns(each) <= _WORTH_VARYING * _time_ns(best[0])]
+
+
+def is_hopeless(tuning: Tuning, build: dict[str, str]) -> bool:
+    """Return whether a build combines two changes, of which one has already done harm alone."""
+    parts = [
+        each for each in best_of_each_build(tuning.candidates) if each.build.items() < build.items()
+    ]
+    plain_ns = min((_time_ns(each) for each in parts if len(each.build) == 1), default=math.inf)
+    alive = [each.build for each in in_the_running(tuning)]
+    return any(
+        each.build not in alive or _time_ns(each) > _WORTH_VARYING * plain_ns
+        for each in parts
+        if len(each.build) > 1
+    )
 
 
 def challengers(tuning: Tuning) -> list[Tried]:

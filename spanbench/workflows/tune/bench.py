@@ -15,6 +15,7 @@ from spanbench.conf.registry import registered
 from spanbench.conf.settings import RunSettings
 from spanbench.harness.protocol.preparation import Prepared
 from spanbench.store import layout
+from spanbench.store.atomic import remove
 from spanbench.store.result import Setting
 from spanbench.store.run_folder import Run, load, write_json
 from spanbench.store.tuning import ANSWERS, RUNS, Scores
@@ -57,6 +58,11 @@ class Bench:
             self.prepared[name] = self._prepare(name, settings)
         with self.prepared[name].runner.writer.recording():
             yield self.prepared[name]
+
+    def discard_all(self) -> None:
+        for runner in self._runners:
+            remove(runner.writer.folder)
+        self.prepared, self._runners = {}, []
 
     def close(self, interrupted: bool) -> None:
         for entrant in self.prepared.values():

@@ -5,7 +5,6 @@ import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from spanbench.analysis.tuning import standings
 from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.conf.registry import require
 from spanbench.conf.settings import DEFAULT_CALIBRATION_COUNT, RunSettings
@@ -137,7 +136,7 @@ class Tune:
 
     def _start(self, bench: Bench, machines: Machines | None, listener: TuneListener) -> Trials:
         """Prepare the baseline, which shows what else can be tried."""
-        request, tuning = self._request, self.tuning
+        tuning = self.tuning
         listener.say(
             f"Tuning {tuning.model_name} in {tuning.scenario} for up to "
             f"{rough_duration(tuning.budget_s)}, into {self.folder}"
@@ -145,9 +144,8 @@ class Tune:
         if tuning.latency_bound_ms:
             # A bound that was calibrated before a stop still holds.
             bench.server_bound_ns = round(1e6 * tuning.latency_bound_ms)
-        baseline, shared, calibrates = self._prepare_baseline(bench)
+        baseline, shared, space = self._prepare_baseline(bench)
         prepared = baseline.runner.prepared
-        space = Space(baseline.plan, prepared, request.backends, calibrates)
         bench.prepared[name := space.name(space.baseline)] = bench.prepared.pop(_FIRST)
         baseline.runner.writer.stage = name
         # A backend that cannot use the baseline's device should fail, and not move to another.
@@ -159,27 +157,34 @@ class Tune:
             listener.note(note)
         return trials
 
-    def _prepare_baseline(self, bench: Bench) -> tuple[Entrant, RunSettings, bool]:
-        """Return also the settings of all the candidates, and whether int8-static can calibrate."""
+    def _prepare_baseline(self, bench: Bench) -> tuple[Entrant, RunSettings, Space]:
+        """Return also the settings that all the candidates share, and the space around them."""
         settings, planned = self._request.settings, self._plan.settings
         calibrates = may_calibrate(self._plan, self._request.backends)
-        if calibrates and not (planned.calibration_dir or planned.calibration_count):
-            # Every candidate leaves out the same items, so that all are scored on equal terms.
-            shared = apply_values(settings, {"calibration_count": str(DEFAULT_CALIBRATION_COUNT)})
-            with (
-                suppress(TooFewItemsError),
-                bench.using(_FIRST, shared, self._budget.left_s) as first,
-            ):
-                if first.runner.prepared.dataset_size >= DEFAULT_CALIBRATION_COUNT:
-                    return first, shared, True
-                raise TooFewItemsError("too few items would be left to score")
-            calibrates = False
+
+        def prepare(shared: RunSettings) -> tuple[Entrant, RunSettings, Space]:
+            with bench.using(_FIRST, shared, self._budget.left_s) as first:
+                prepared, backends = first.runner.prepared, self._request.backends
+                return first, shared, Space(first.plan, prepared, backends, calibrates)
+
+        if not calibrates or planned.calibration_dir or planned.calibration_count:
+            return prepare(settings)
+        # Every candidate leaves out the same items, so that all are scored on equal terms.
+        held_out = {"calibration_count": str(DEFAULT_CALIBRATION_COUNT)}
+        with suppress(TooFewItemsError):
+            first, shared, space = prepare(apply_values(settings, held_out))
+            # Only now is it known which framework a factory's model belongs to.
+            calibrates = space.has_static_builds
+            if calibrates and first.runner.prepared.dataset_size >= DEFAULT_CALIBRATION_COUNT:
+                return first, shared, space
+        bench.discard_all()
+        if calibrates:
             self.tuning.notes.append(
                 "int8-static is not tried, because the data has too few items to hold out "
                 f"{DEFAULT_CALIBRATION_COUNT}; give --calibration-dir or --calibration-count"
             )
-        with bench.using(_FIRST, settings, self._budget.left_s) as first:
-            return first, settings, calibrates
+        calibrates = False
+        return prepare(settings)
 
     def _describe(self, baseline: Entrant) -> None:
         tuning, result = self.tuning, baseline.runner.writer.result
@@ -229,7 +234,7 @@ class Tune:
 
     def _why_no_finalist(self, search: Search) -> str:
         others = self.tuning.candidates[1:]
-        lacked_time = standings.challengers(self.tuning) or self.tuning.untried
+        lacked_time = search.has_more_to_try()
         if lacked_time and not any(each.accuracy or each.status == "failed" for each in others):
             needed_s = self._budget.spent_s + search.least_budget_s()
             raise InputError(
@@ -242,4 +247,4 @@ class Tune:
             )
         if not others:
             return "the settings that were given leave nothing to search"
-        return "every other candidate failed or lost too much accuracy"
+        return "every other candidate failed, took too long or lost too much accuracy"

@@ -7,7 +7,6 @@ where it was. No time that is measured here counts towards the claim.
 import math
 import random
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from spanbench.analysis.statistics.ratios import MIN_ROUNDS
 from spanbench.analysis.tuning import standings
@@ -34,11 +33,7 @@ class Search:
     def find_finalist(self) -> Tried | None:
         """Return the best challenger whose accuracy has passed with its very own settings."""
         self._explore()
-        tried = [each.build for each in self._tuning.candidates]
-        builds = self._trials.space.builds()
-        self._tuning.untried = [
-            self._trials.space.name(values) for values in builds if build_of(values) not in tried
-        ]
+        self._tuning.untried = list(map(self._trials.space.name, self._untried(self._builds())))
         survivors = self._race()
         for candidate in [*survivors, *standings.challengers(self._tuning)]:
             if candidate not in standings.challengers(self._tuning):
@@ -51,6 +46,12 @@ class Search:
                 return candidate
         return None
 
+    def has_more_to_try(self) -> bool:
+        variations = self._variations(standings.leaders(self._tuning))
+        return bool(
+            standings.challengers(self._tuning) or self._untried([*self._builds(), *variations])
+        )
+
     def affordable_rounds(self, finalist: Tried) -> int:
         spare_s = self._budget.left_s - self.traces_s()
         return max(MIN_ROUNDS, min(MAX_ROUNDS, int(spare_s / self._rounds_s(1, finalist))))
@@ -59,7 +60,9 @@ class Search:
         """Return about how long it takes to try, check and confirm a single candidate."""
         baseline = self._entrant(None)
         answering_s = baseline.answering_s(self._tuning.accuracy_samples or 1)
-        return 2 * (baseline.prepare_s + answering_s) + self._rounds_s(MIN_ROUNDS + 1, None)
+        return 2 * (baseline.prepare_s + answering_s) + self._rounds_s(
+            MIN_ROUNDS + 1, self._tuning.baseline
+        )
 
     def _explore(self) -> None:
         trials, tuning = self._trials, self._tuning
@@ -67,7 +70,7 @@ class Search:
             share = self._spent_share()
             leaders = standings.leaders(tuning)
             unchecked = [each for each in leaders if not standings.closest_check(tuning, each)]
-            builds = self._untried(trials.space.builds())
+            builds = self._untried(self._builds())
             is_alone = len(tuning.candidates) == 1 and self._spare_s(MIN_ROUNDS) > 0
             if builds and (share < _BUILDS_SHARE or is_alone):
                 self._screen(builds)
@@ -85,6 +88,10 @@ class Search:
             else:
                 return
 
+    def _builds(self) -> list[Values]:
+        builds = self._trials.space.builds()
+        return [each for each in builds if not standings.is_hopeless(self._tuning, build_of(each))]
+
     def _is_urgent(self, leader: Tried) -> bool:
         """The fastest build is checked even if that shortens the race and the rounds."""
         is_first = leader is standings.in_the_running(self._tuning)[0]
@@ -100,21 +107,17 @@ class Search:
                 yield from filter(None, [with_single_samples(each.settings)])
 
     def _untried(self, wanted: Iterable[Values]) -> list[Values]:
-        """Return as many of the candidates that have not been tried as can run at once."""
-        seen = [each.settings for each in self._tuning.candidates]
-
-        def new() -> Iterator[Values]:
-            for values in wanted:
-                if values not in seen:
-                    seen.append(values)
-                    yield values
-
-        return list(islice(new(), self._trials.at_once()))
+        tried, new = [each.settings for each in self._tuning.candidates], []
+        for values in wanted:
+            if values not in tried and values not in new:
+                new.append(values)
+        return new
 
     def _screen(self, wave: list[Values]) -> None:
+        """Try the first of these, or on a cluster as many as can run at once."""
         usual_s = 3 * (self._entrant(None).prepare_s + self._entrant(None).round_s())
         limit_s = max(_ONE_CANDIDATE_SHARE * self._budget.total_s, usual_s)
-        self._trials.screen(wave, min(limit_s, self._spare_s(MIN_ROUNDS)))
+        self._trials.screen(wave[: self._trials.at_once()], min(limit_s, self._spare_s(MIN_ROUNDS)))
 
     def _race(self) -> list[Tried]:
         """Halve the field and double its trials, until one is left. Return it in order."""
@@ -165,7 +168,10 @@ class Search:
         )
 
     def _rounds_s(self, rounds: int, finalist: Tried | None) -> float:
-        return _TIME_MARGIN * rounds * sum(self._entrant(e).round_s() for e in (None, finalist))
+        baseline_s = self._entrant(None).round_s()
+        # A candidate that is worth finding is faster, which shortens its rounds.
+        finalist_s = self._entrant(finalist).round_s() if finalist else baseline_s / 2
+        return _TIME_MARGIN * rounds * (baseline_s + finalist_s)
 
     def traces_s(self) -> float:
         each_s = self._entrant(None).prepare_s if self._traces else 0

@@ -101,6 +101,10 @@ class Space:
                     ranked.append((rank, {"backend": name} | precision | options | self._load))
         return [values for _, values in sorted(ranked, key=lambda pair: pair[0])]
 
+    @property
+    def has_static_builds(self) -> bool:
+        return any(each.get("quantize") == Quantize.INT8_STATIC for each in self.builds())
+
     def neighbours(self, candidate: Tried, bound_ns: float | None) -> Iterator[Values]:
         """Yield the same build with another split of the cores, or another batch size."""
         values = candidate.settings

@@ -52,6 +52,7 @@ def test_the_fastest_batch_that_keeps_its_accuracy_wins_and_its_files_work(cli):
     assert tuning["baseline"]["settings"] == {"backend": "numpy", "max_batch_size": "32"}
     assert tuning["winner"]["settings"] == {"backend": "numpy", "max_batch_size": "64"}
     assert tuning["winner"]["accuracy"]["value"] == tuning["baseline"]["accuracy"]["value"] == 100
+    assert tuning["winner"]["accuracy"]["samples"] == 256
     speedup = tuning["speedup"]
     assert 1 < speedup["low"] <= speedup["ratio"] <= speedup["high"]
     assert min(tuning["winner"]["final_ns"]) >= CALL_S * 1e9 / 64
@@ -149,7 +150,7 @@ def test_a_candidate_that_hangs_is_stopped_within_the_budget(cli):
 @pytest.mark.full
 def test_in_server_the_winner_has_the_higher_peak(cli):
     load = "--scenario", "Server", "--max-latency-ms", "200", "--max-batch-size", "1"
-    quick = "--workers", "1", "--budget", "6m", *QUICK[2:]
+    quick = "--workers", "1", "--budget", "5m", *QUICK[2:]
 
     assert cli("tune", model("quick_on_one_thread"), "--input", INPUT, *load, *quick).status == 0
 
@@ -163,7 +164,7 @@ def test_in_server_the_winner_has_the_higher_peak(cli):
 @pytest.mark.full
 def test_a_converted_winner_is_explained_and_its_printed_lines_give_its_answers(cli):
     backends = "--backend", "pytorch", "--backend", "onnxruntime"
-    fixed = "--threads", "1", "--option", "weights=weights.safetensors"
+    fixed = "--threads", "1", "--option", "weights=weights.safetensors", "--dtype", "float32"
     Path("weights.safetensors").write_bytes(
         Path(fetch(Source(definition="digits-mlp"), False).path).read_bytes()
     )
@@ -174,7 +175,7 @@ def test_a_converted_winner_is_explained_and_its_printed_lines_give_its_answers(
         *backends,
         *fixed,
         "--budget",
-        "4m",
+        "100s",
         "--duration",
         "0.2",
         "--out",
@@ -199,3 +200,11 @@ def test_a_converted_winner_is_explained_and_its_printed_lines_give_its_answers(
         "compare", "tuned/baseline.toml", "tuned/best.toml", "--duration", "0.2", "--json"
     )
     assert json.loads(compared.out)["pairs"][0]["ratio"] < 1
+
+
+@pytest.mark.full
+def test_a_budget_that_is_too_small_names_one_that_is_enough(cli):
+    load = "--scenario", "Server", "--max-latency-ms", "200", "--budget", "30s"
+    done = cli("tune", model("quick_on_one_thread"), "--input", INPUT, *load)
+    assert done.status == 2
+    assert "too small to confirm any candidate" in done.error

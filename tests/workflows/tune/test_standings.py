@@ -141,3 +141,13 @@ def test_the_page_draws_every_timed_candidate_and_keeps_text_as_text(open_page, 
     assert "<b>no</b>" in page.text
     assert not page.scrolls_sideways
     assert page.clipped_labels() == []
+
+
+@pytest.mark.parametrize(
+    ("time_ms", "kept", "is_hopeless"), [(5, 1, False), (9, 1, True), (2, 0.9, True)]
+)
+def test_a_change_that_did_harm_alone_is_not_combined_with_another(time_ms, kept, is_hopeless):
+    tuning = search(tried("plain", 5), tried("half", time_ms, kept, dtype="bfloat16"))
+    both = {"backend": "b", "dtype": "bfloat16", "option.compile": "true"}
+    assert standings.is_hopeless(tuning, both) == is_hopeless
+    assert not standings.is_hopeless(tuning, {"backend": "b", "option.compile": "true"})
