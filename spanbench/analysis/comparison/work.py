@@ -127,6 +127,8 @@ def _shapes(run: Result) -> list[tuple[list[str], str]]:
 
 def _generation(first: Result, second: Result) -> Iterator[str | None]:
     tables = [setting(run, "generation") or {} for run in (first, second)]
+    if any(tables) and not all(tables):
+        yield "only one of them generates text"
     for name in _GENERATION_SETTINGS:
         values = [table.get(name) for table in tables]
         # A minimum of 0 is the model's own, which a server does not tell.

@@ -13,10 +13,11 @@ from spanbench.conf.registry import registered
 from spanbench.conf.settings import SETTINGS, RunSettings, check_settings
 from spanbench.conf.tasks import DEFAULT_INPUT_TOKENS, Generation
 from spanbench.datasets.synthetic import SYNTHETIC
-from spanbench.errors import SpanbenchError
+from spanbench.errors import InputError, SpanbenchError
 from spanbench.harness.protocol.preparation import NOT_FETCHED
 from spanbench.harness.protocol.wire import filled_from
 from spanbench.models.reference import resolve_reference
+from spanbench.models.tokenizer import is_language_model
 from spanbench.models.urls import TENSOR_API, url_format
 from spanbench.store.result import Setting
 from spanbench.workflows.run.config import describe_config
@@ -42,6 +43,11 @@ def plan_together(asked: Sequence[RunSettings], stored: Config | None) -> list[P
     own = [_applicable(each, served) for each, served in zip(asked, are_served, strict=True)]
     servers = [each for each, served in zip(own, are_served, strict=True) if served]
     generates = any(map(_generates, servers))
+    if generates and stored and not _is_served(stored) and not _value(stored, "generation"):
+        raise InputError(
+            "the server generates text, and the stored run does not; "
+            "make that run again with --output-tokens N"
+        )
     local = {
         number: _plan_in_process(each, generates)
         for number, each in enumerate(own)
@@ -89,7 +95,14 @@ def _plan_in_process(settings: RunSettings, server_generates: bool) -> Plan:
     if not server_generates:
         return plan_run(settings)
     has_options = settings.output_tokens or settings.options.keys() & {*GENERATION_OPTIONS}
-    if not (has_options or resolve_reference(settings.model).generation):
+    manifest = resolve_reference(settings.model)
+    if not (has_options or manifest.generation):
+        # Only the child can see what a factory returns.
+        if not (manifest.main_source.factory or is_language_model(manifest.main_source)):
+            raise InputError(
+                f"the server generates text, and {manifest.name} cannot; compare it with a "
+                "language model, or use --option api=embeddings or a /v2/models/NAME URL"
+            )
         options = settings.options | {"max_new_tokens": str(Generation().max_new_tokens)}
         settings = settings.refined("default", options=options)
     plan = plan_run(settings)

@@ -15,6 +15,7 @@ from spanbench.report.tables.comparison import contenders_table
 from spanbench.store.outputs import SavedOutputs, write_outputs
 from spanbench.workflows.compare.contenders import plan_contenders
 from tests.serving.mock import mock_server
+from tests.serving.servers import SMOLLM
 from tests.workflows.compare.stored import STEADY, stored_run, times
 
 URL = "http://127.0.0.1:8001/v2/models/m"
@@ -145,6 +146,21 @@ def test_each_setting_goes_only_to_the_contenders_that_can_heed_it():
         "m": ("kserve", None, {"tensors": "json"}),
     }
     assert (plans["m"].dataset, plans["m"].notes) == ("digits", [])
+
+
+def test_a_server_that_generates_is_never_compared_with_a_forward_pass():
+    chat = "http://127.0.0.1:8001/v1"
+    here, there = plan_contenders([f"hf:{SMOLLM}", chat], [], [], {}, {}).values()
+    assert here.manifest.generation == there.manifest.generation is not None
+    assert here.settings.input_tokens == there.settings.input_tokens == 128
+    with pytest.raises(spanbench.InputError, match="digits-mlp cannot"):
+        plan_contenders(["digits-mlp", chat], [], [], {}, {})
+    forward = stored_run("forward", STEADY)
+    with pytest.raises(spanbench.InputError, match="the stored run does not"):
+        plan_contenders([chat], [], [], {}, {"forward": spanbench.load(forward)})
+    generated = served_run("generated", times(50), generation={"max_new_tokens": 4})
+    (pair,) = spanbench.compare(forward, generated).pairs
+    assert (pair.different_work, pair.serving_cost) == (["only one of them generates text"], None)
 
 
 @pytest.mark.slow
