@@ -51,6 +51,11 @@ def test_an_answer_in_one_piece_does_not_pass_the_bound_per_token_for_free(bound
     assert requests((0, 90, 90, 9, 0)).share_within(Bounds(per_token_ns=bound_ms * MS)) == share
 
 
+def test_a_few_answers_in_one_piece_were_just_quick():
+    found = requests((0, 90, 90, 9, 0), (0, 82, 90, 9, 0), (0, 82, 90, 9, 0))
+    assert found.share_within(Bounds(per_token_ns=2 * MS)) == 1
+
+
 def test_goodput_needs_every_bound_and_each_broken_one_is_named():
     found = requests((0, 10, 50, 5, 0), (0, 80, 120, 5, 0), (0, 10, 170, 5, 0), (0, 10, 990, 99, 0))
     bounds = Bounds(latency_ns=500 * MS, first_token_ns=50 * MS, per_token_ns=20 * MS)

@@ -1,5 +1,6 @@
 """Token figures, against a mock whose delays are known."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -81,6 +82,7 @@ def test_a_slow_server_delays_no_arrival_and_its_queue_is_in_the_figures(cli):
     performance = result["performance"]
     assert (done.status, performance["errors"]) == (3, {})
     assert "token_bound" in performance["failed_rules"]
+    assert re.search(r"600 ms to the first token, [\d.]+ m?s a token", " ".join(done.out.split()))
     # About 60% of the requests are still there when the last one arrives.
     assert max(entry["in_flight"] for entry in received) > 0.3 * len(received)
     waits_s = np.array([entry["sent"][0] - entry["received"] for entry in received])

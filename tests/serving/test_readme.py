@@ -30,8 +30,8 @@ def ask_how_many_users(cli, address, *more_flags):
 
 
 def test_it_finds_the_number_of_slots(cli):
-    """A request takes 0.27 s, so one that must wait for a slot misses the bound of 0.5 s."""
-    with mock_server(first_token_ms=270, per_token_ms=1, slots=16) as mock:
+    """A request takes 0.28 s, so one that must wait for a slot misses the bound of 0.5 s."""
+    with mock_server(first_token_ms=250, per_token_ms=10, slots=16) as mock:
         done, cells = ask_how_many_users(cli, mock.address, "--duration=0.2", "--output-tokens=4")
     assert done.status == 0, done.out + done.err
     assert {users: cell["valid"] for users, cell in cells.items()} == {n: n <= 16 for n in USERS}
@@ -53,6 +53,8 @@ def test_it_finds_a_limit_of_llama_server(cli):
         and cell["tokens"]["per_output_token_ns"]["p99"] <= 50e6
     ]
     assert 32 not in passed
-    answer = rf"most within the bounds is \D*{max(passed)}\b" if passed else "No load is within"
+    answer = (
+        rf"most within the bounds is \D*{max(passed)}\b" if passed else "No load that was tried"
+    )
     assert re.search(answer, done.out), done.out
     assert done.status == (0 if passed else 3)

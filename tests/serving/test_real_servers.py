@@ -50,11 +50,13 @@ def test_our_times_are_llama_servers_own(cli):
     with llama_server(slots=1) as address:
         flags = "--concurrency 1 --duration 8 --input-tokens 64 --output-tokens 16"
         _, result = run(cli, f"{address}/v1", flags)
-        prompt_s, decoding_s, tokens = totals(
-            "prompt_seconds", "tokens_predicted_seconds", "tokens_predicted"
+        prompt_s, prompt_tokens, decoding_s, tokens = totals(
+            "prompt_seconds", "prompt_tokens", "tokens_predicted_seconds", "tokens_predicted"
         )
     figures, answers = result["performance"]["tokens"], tokens / 16
-    assert figures["first_token_ns"]["mean"] / 1e9 == pytest.approx(prompt_s / answers, rel=0.15)
+    # The warm-up repeats a prompt, which the server has cached, so not all answers had a prefill.
+    prefill_s = prompt_s / prompt_tokens * (figures["mean_input"] - figures["mean_cached"])
+    assert figures["first_token_ns"]["mean"] / 1e9 == pytest.approx(prefill_s, rel=0.15)
     per_token_s = decoding_s / answers / 15
     assert figures["per_output_token_ns"]["mean"] / 1e9 == pytest.approx(per_token_s, rel=0.15)
 

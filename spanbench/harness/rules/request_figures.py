@@ -18,6 +18,8 @@ _SATURATED = 0.9
 _MOST_OF_A_LATENCY = 0.5
 _HARMLESS_LAG_NS, _HARMLESS_LAG_SHARE = 2_000_000, 0.1
 _FULL_LOAD = 0.85
+_BUFFERED_SHARE = 0.5
+"""If fewer answers than this arrive in one piece, those were just quick, and nothing buffers."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,11 @@ class Successes:
             # An empty answer has no first token, so the bound applies to its end.
             waited_ns = first_ns - columns["issued_ns"]
             self._first_token_ns = np.where(self._has_content, waited_ns, self.latency_ns)
-            per_token_ns = (columns["last_token_ns"] - first_ns) / np.maximum(later_tokens, 1)
-            # Tokens that came in one piece may have taken the whole latency between them.
+            self._per_token_ns = (columns["last_token_ns"] - first_ns) / np.maximum(later_tokens, 1)
             counts = columns["output_tokens"]
-            at_most_ns = np.where(counts > 1, self.latency_ns / np.maximum(counts, 1), 0)
-            self._per_token_ns = np.where(self._has_gap, per_token_ns, at_most_ns)
+            if (is_whole := (counts > 1) & ~self._has_gap).mean() > _BUFFERED_SHARE:
+                # A buffered stream's tokens may have taken the whole latency between them.
+                self._per_token_ns[is_whole] = self.latency_ns[is_whole] / counts[is_whole]
 
     @property
     def empty_count(self) -> int:

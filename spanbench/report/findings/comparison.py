@@ -113,7 +113,8 @@ def _serving_costs(comparison: Comparison) -> Iterator[Notice]:
         local, served = sorted((by_name[pair.baseline], candidate), key=lambda each: each.served)
         details = [f"95% interval {span}"] if (span := cost_interval_text(cost)) else []
         amount, metric = duration_ns(abs(cost.added_ns)), comparison.metric
-        if cost.low_ns is not None and cost.high_ns is not None and cost.low_ns < 0 < cost.high_ns:
+        # Rounds of 2 to 5 ms against 10 µs leave the difference's size open, but not its sign.
+        if _spans(0, cost.low_ns, cost.high_ns) and _spans(1, pair.low, pair.high):
             text = f"What serving adds to the {metric} of {local.name} is within the noise"
         elif cost.added_ns < 0:
             text = f"The {metric} of {served.name} is {amount} lower than that of {local.name}"
@@ -128,6 +129,10 @@ def _serving_costs(comparison: Comparison) -> Iterator[Notice]:
             if not candidate.agreement:
                 details.append("no answers show that the server runs the same model")
         yield Notice(text, "; ".join(details), "warn" if pair.why else "")
+
+
+def _spans(value: float, low: float | None, high: float | None) -> bool:
+    return low is not None and high is not None and low < value < high
 
 
 def cost_interval_text(cost: ServingCost) -> str | None:

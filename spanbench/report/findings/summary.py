@@ -165,11 +165,16 @@ def _client_lines(client: Client) -> Iterator[SummaryLine]:
 def describe_bounds(result: Result, given: bool = False) -> list[str]:
     """Describe the bounds on a request, or with `given` only those that the user chose."""
     names = {"max_latency_ms": "", "max_ttft_ms": " to the first token", "max_tpot_ms": " a token"}
-    return [
-        duration_ns(setting(result, name) * 1e6) + meaning
-        for name, meaning in names.items()
+    bounds_ns = {
+        name: setting(result, name) * 1e6
+        for name in names
         if setting(result, name) and (result.config[name].by_user or not given)
-    ]
+    }
+    if setting(result, "loadgen.server_target_latency_ns") == 0 and not given:
+        # With no bound on the whole query, both bounds on tokens apply, even one that is a default.
+        for name, field in (("max_ttft_ms", "ttft_latency"), ("max_tpot_ms", "tpot_latency")):
+            bounds_ns[name] = setting(result, f"loadgen.{field}")
+    return [duration_ns(bounds_ns[name]) + names[name] for name in names if bounds_ns.get(name)]
 
 
 def _percentiles(times_ns: dict[str, int]) -> str:

@@ -66,6 +66,14 @@ def test_a_server_that_is_no_slower_is_not_said_to_add_anything(factor, said):
     assert not any(title.startswith("Serving adds") for title in found)
 
 
+def test_a_cost_that_varies_much_is_not_called_noise_if_the_ratio_is_sure():
+    runs = stored_run("here", [0.0091, 0.0092, 0.0145]), served_run("there", [3.89, 1.88, 4.93])
+    comparison = spanbench.compare(*runs)
+    (pair,) = comparison.pairs
+    assert pair.serving_cost.low_ns < 0 < pair.low - 1
+    assert "Serving adds 3.56 ms to the p50 latency of here" in titles(comparison)
+
+
 def test_the_clients_memory_is_neither_shown_nor_gated():
     runs = stored_run("here", STEADY), served_run("there", STEADY)
     shown = rows(spanbench.compare(*runs))
