@@ -104,17 +104,22 @@ def test_a_model_with_nothing_to_quantize_is_refused(mode):
 
 
 @pytest.mark.parametrize(("mode", "is_noted"), [(DYNAMIC, True), (STATIC, False)])
-def test_convolutions_that_stay_in_float32_are_noted(mode, is_noted):
+def test_convolutions_keep_their_layer_and_are_noted_if_float32(tmp_path, mode, is_noted):
     nodes = [
-        helper.make_node("Conv", ["x", "kernel"], ["a"]),
+        helper.make_node("Conv", ["x", "kernel"], ["a"], "stem/Conv"),
         helper.make_node("Flatten", ["a"], ["b"]),
         helper.make_node("MatMul", ["b", "w"], ["y"]),
     ]
     weights = {"kernel": np.ones((8, 1, 3, 3), np.float32), "w": np.eye(8, dtype=np.float32)}
     inputs, outputs = [("x", TensorProto.FLOAT, ["batch", 1, 3, 3])], [("y", TensorProto.FLOAT)]
     onnx_files.save(Path("m.onnx"), nodes, inputs, outputs, weights)
-    notes = PreparedRun("m.onnx", quantize=mode).notes
-    assert ("1 of its convolutions stay in float32" in notes) == is_noted
+    run = PreparedRun("m.onnx", quantize=mode)
+    assert ("1 of its convolutions stay in float32" in run.notes) == is_noted
+    profiler = run.load().agent.operator_profiler(tmp_path)
+    with profiler.capture() as predict:
+        predict([np.ones((1, 1, 3, 3), np.float32)])
+    found = [(op.name, op.scopes) for op in profiler.results().operators if "Conv" in op.name]
+    assert found == [("Conv" if is_noted else "QLinearConv", ("stem",))]
 
 
 def test_a_quantized_file_says_int8_however_large_its_float_table():

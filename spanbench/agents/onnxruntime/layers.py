@@ -69,6 +69,8 @@ class OnnxLayers:
         """Return the original node's name, or for a fused node that of one of its members."""
         names = (
             node,
+            # A node that is moved to another layout, as int8 convolutions are, gets this suffix.
+            re.sub(r"_token_\d+$", "", node),
             self._producer.get(node.removesuffix("_nchwc")),
             node.rstrip("/").rpartition("/")[0],
             node.partition("/")[0],
