@@ -44,7 +44,7 @@ def _rows(kind: str, folder: Path) -> list[Row]:
     runners = {PLANTED: planted, CONTROL: planted, FIXED: fixed}
     rounds = Rounds({name: partial(_time_ns, each) for name, each in runners.items()}, ROUNDS)
     ratio = rounds.ratio(FIXED, PLANTED)
-    figure = f"{duration_ns(rounds.median(FIXED))}; said up to {own['saving']:.0%} less"
+    figure = f"{duration_ns(rounds.median(FIXED))}; said up to {min(0.99, own['saving']):.0%} less"
     return [
         named,
         *rounds.rows(PLANTED, duration_ns, ())[:2],

@@ -93,8 +93,9 @@ def test_a_delay_is_blamed_only_if_the_batches_do_not_fill(tmp_path):
         found = found_in_score(tmp_path / name, steady, arrivals=np.arange(2000) * 2 * MS, **held)
         return {each.kind: each for each in found}
 
-    # Each pair of queries waits for 3 and 1 ms, and then takes 1 ms.
-    assert_about(found := kinds("large", 8)["batch_delay"], "batch_delay", 4 / 6, "2 of 8")
+    # Each pair of queries waits for 3 and 1 ms, and then takes 1 ms together.
+    assert_about(found := kinds("large", 8)["batch_delay"], "batch_delay", 5 / 6, "2 of 8")
+    assert found.value == pytest.approx(4 / 6, abs=0.02)
     assert flag(found, "--max-batch-delay-ms") is None
     assert not kinds("small", 2)
 

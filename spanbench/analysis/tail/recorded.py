@@ -168,7 +168,7 @@ def as_scheduled(run: Run, issued_ns: Ints, end_ns: Ints, failed_ns: Ints) -> In
     with suppress(InputError, KeyError, TypeError, ValueError):
         log = read_detail_log(run.folder / layout.PERFORMANCE / layout.DETAIL_LOG).values
         every_ns = np.concatenate([issued_ns, failed_ns])
-        due_ns = np.empty_like(every_ns)
+        due_ns: Ints = np.empty_like(every_ns)
         due_ns[np.argsort(every_ns, kind="stable")] = schedule_ns(
             log["effective_schedule_rng_seed"], log["effective_target_qps"], len(every_ns)
         )

@@ -95,10 +95,12 @@ def waiting(views: RunViews) -> Iterator[Finding]:
         return
     run, mean_size = views.run, float(recorded.size.mean())
     queued, held = waits.queued_ns / waits.latency_ns, waits.held_ns / waits.latency_ns
+    # Less waiting also makes smaller batches, so at best a query takes only its share of one.
+    saving = 1 - recorded.duration_ns.sum() / recorded.size.sum() / waits.latency_ns
     if queued >= _MUCH_QUEUEING and waits.queued_ns >= _LEAST_NS:
         text = f"The mean query spends {percent(queued)} of its latency in the queue."
         advice, command = _lighter_load(run, recorded)
-        yield Finding("queue", text, advice, queued, command, "tail")
+        yield Finding("queue", text, advice, saving, command, "tail", value=queued)
     largest = setting(run, "max_batch_size") or 1
     # A delay that fills the batches may be what lets the model keep up.
     if held >= _MUCH_HOLDING and mean_size <= largest / 2:
@@ -108,7 +110,12 @@ def waiting(views: RunViews) -> Iterator[Finding]:
         )
         command = again(run, "tail", max_batch_delay_ms=None)
         yield Finding(
-            "batch_delay", text, "Start a batch as soon as a worker is free.", held, command
+            "batch_delay",
+            text,
+            "Start a batch as soon as a worker is free.",
+            saving,
+            command,
+            value=held,
         )
 
 
