@@ -168,7 +168,7 @@ def as_scheduled(run: Run, issued_ns: Ints, end_ns: Ints, failed_ns: Ints) -> In
     with suppress(InputError, KeyError, TypeError, ValueError):
         log = read_detail_log(run.folder / layout.PERFORMANCE / layout.DETAIL_LOG).values
         every_ns = np.concatenate([issued_ns, failed_ns])
-        due_ns: Ints = np.empty_like(every_ns)
+        due_ns = np.empty_like(every_ns)
         due_ns[np.argsort(every_ns, kind="stable")] = schedule_ns(
             log["effective_schedule_rng_seed"], log["effective_target_qps"], len(every_ns)
         )
@@ -176,7 +176,7 @@ def as_scheduled(run: Run, issued_ns: Ints, end_ns: Ints, failed_ns: Ints) -> In
         logged_ns = run.performance.latency_ns["mean"] if run.performance else 0
         tolerance_ns = _SCHEDULE_TOLERANCE * logged_ns + _SCHEDULE_TOLERANCE_NS
         if abs((end_ns - due_ns).mean() - logged_ns) <= tolerance_ns:
-            return due_ns
+            return np.asarray(due_ns, np.int64)
     return issued_ns
 
 
