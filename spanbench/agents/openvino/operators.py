@@ -12,7 +12,7 @@ from time import perf_counter_ns
 from typing import NamedTuple
 
 from spanbench.agents.base import Predict
-from spanbench.agents.openvino.agent import PRODUCTS, CompiledModel
+from spanbench.agents.openvino.compiled import PRODUCTS, CompiledModel
 from spanbench.agents.openvino.layers import read_outline, scopes_by_node
 from spanbench.datasets.base import Array
 from spanbench.models.artifact import Artifact

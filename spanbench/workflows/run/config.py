@@ -41,15 +41,15 @@ def _as_prepared(settings: RunSettings, prepared: Prepared) -> RunSettings:
     inputs, given = system.data.inputs, {spec.name for spec in settings.inputs}
     if given & constants.keys():
         inputs = (*settings.inputs, *(spec for spec in inputs if spec.name not in given))
+    if settings.quantize is not Quantize.NONE:
+        # A `--dtype float32` was only the starting point, and int8 is no value for that flag.
+        settings = settings.resolved("model", dtype=prepared.dtype)
     settings = (
         settings.refined("default", device=system.model.device)
         .refined("model", backend=system.backend, dtype=prepared.dtype, inputs=inputs)
         .refined("model", constants=constants, unbatched=layout.is_unbatched)
         .resolved("default", count=prepared.item_count)
     )
-    if settings.quantize is not Quantize.NONE:
-        # A `--dtype float32` was only the starting point, and int8 is no value for that flag.
-        settings = settings.resolved("model", dtype=prepared.dtype)
     if (batch_size := system.serving.max_batch_size) != settings.max_batch_size:
         settings = settings.resolved("model", max_batch_size=batch_size)
     return settings
