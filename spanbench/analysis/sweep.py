@@ -331,7 +331,7 @@ def _speed_of(run: Run) -> Speed | None:
         tokens.per_second if tokens else None,
         performance.peak_qps,
         setting(run, "qps") if has_rate else None,
-        has_rate and not run.config["qps"].by_user,
+        has_rate and not run.config["qps"].is_chosen,
         requests=performance.queries,
         goodput_per_second=performance.goodput_per_second,
         first_token_p50_ns=first_ns.get("p50"),

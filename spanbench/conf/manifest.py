@@ -141,8 +141,6 @@ def _pop_settings(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings.get("constants", {}).items():
         if value.endswith(ARRAY_SUFFIX):
             settings["constants"][name] = str(path.absolute().parent / user_path(value))
-    if folder := settings.get("calibration_dir"):
-        settings["calibration_dir"] = path.absolute().parent / folder
     return settings
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spanbench.conf.choices import TraceLevel
+from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.conf.declaration import Role, only_given
 from spanbench.conf.paths import built_in_manifests, user_path
 from spanbench.conf.settings import SETTINGS, RunSettings, check_settings, names_with, settings_of
@@ -79,7 +79,7 @@ def read_request(model: str, vary: Sequence[str], flags: Mapping[str, Any]) -> S
     return SweepRequest(request.given | flags, axes)
 
 
-def build_grid(request: SweepRequest) -> Grid:
+def build_grid(request: SweepRequest, declared: Scenario | None = None) -> Grid:
     axes = request.axes
     if (count := math.prod(map(len, axes.values()))) > MAX_CELLS:
         raise InputError(f"the grid has {count:,} cells, over the limit of {MAX_CELLS:,}; split it")
@@ -87,7 +87,7 @@ def build_grid(request: SweepRequest) -> Grid:
         raise InputError("--vary: batch and max_batch_size are the same setting; keep one")
     varied_fields = {setting_of(key) for key in axes} - {"model"}
     given = {name: value for name, value in request.given.items() if name not in varied_fields}
-    shared = with_scenario_for(_check_shared(given), axes)
+    shared = with_scenario_for(_check_shared(given), axes, declared)
     bounds_ms, out = {name: getattr(shared, name) for name in BOUNDS}, shared.out
     shared = _without(shared, "out")
     cells = [

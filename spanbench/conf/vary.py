@@ -78,11 +78,14 @@ def setting_of(key: str) -> str:
     return "max_batch_size" if key == BATCH else key
 
 
-def with_scenario_for(settings: RunSettings, keys: Collection[str]) -> RunSettings:
+def with_scenario_for(
+    settings: RunSettings, keys: Collection[str], declared: Scenario | None = None
+) -> RunSettings:
     """Return settings in whose scenario every key has an effect, or raise `InputError`.
 
     Varying a key that the scenario ignores would measure only noise. If the user named no scenario,
-    the keys choose it, together with any fixed setting that implies one, such as `--qps`.
+    it is the one that the manifest has `declared`, if the keys have an effect there. Otherwise the
+    keys choose it, together with any fixed setting that implies one, such as `--qps`.
     """
     if settings.find_peak:
         if "qps" in keys or "scenario" in keys:
@@ -90,9 +93,12 @@ def with_scenario_for(settings: RunSettings, keys: Collection[str]) -> RunSettin
         if not settings.is_given("scenario"):
             settings = apply_values(settings, {"scenario": Scenario.SERVER})
     limited = {key: each.scenarios for key in keys if (each := _limited_to_scenarios(key))}
+    is_open = not (settings.is_given("scenario") or "scenario" in keys)
+    if declared and is_open and all(declared in scenarios for scenarios in limited.values()):
+        return apply_values(settings, {"scenario": declared})
     if not limited or "scenario" in keys:
         return settings
-    if not settings.is_given("scenario"):
+    if is_open:
         fixed = filter(settings.is_given, names_with(Role.IMPLIES_SCENARIO))
         hints = [*limited.values(), *(SETTINGS[name].scenarios for name in fixed)]
         implied = min((scenarios[0] for scenarios in hints), key=_IMPLIED_FIRST.index)

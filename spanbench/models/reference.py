@@ -1,10 +1,13 @@
 """Turn any kind of MODEL argument into a manifest."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from spanbench.conf.choices import Scenario
 from spanbench.conf.manifest import ANY_BACKEND, Manifest, read_manifest
 from spanbench.conf.paths import built_in_manifests, user_path
 from spanbench.conf.registry import missing_modules
@@ -60,6 +63,19 @@ def resolve_reference(reference: str) -> Manifest:
     if colon and Path(f"{module}.py").is_file():
         raise InputError(f"name the file with its suffix: {module}.py:{function}")
     raise InputError(unknown_name("model", reference, built_in))
+
+
+def declared_settings(reference: str) -> dict[str, Any]:
+    """Return the settings in a model's manifest. Planning reports a model that cannot be found."""
+    with suppress(InputError):
+        return resolve_reference(reference).settings
+    return {}
+
+
+def declared_scenario(references: Iterable[str]) -> Scenario | None:
+    """Return the scenario that the manifests of all these models name, if there is one."""
+    scenarios = {declared_settings(each).get("scenario") for each in references}
+    return scenarios.pop() if len(scenarios) == 1 else None
 
 
 def with_hub_files(manifest: Manifest) -> Manifest:

@@ -12,6 +12,7 @@ from spanbench.tracer.operators import TraceTraits
 
 FORMAT_VERSION = 1
 USER_SOURCES = ("flag", "user.conf")
+CHOSEN_SOURCES = (*USER_SOURCES, "manifest")
 
 Status = Literal["ok", "invalid", "failed", "interrupted"]
 ValidityRule = Literal[
@@ -43,6 +44,11 @@ class Setting(BaseModel):
     @property
     def by_user(self) -> bool:
         return self.source in USER_SOURCES
+
+    @property
+    def is_chosen(self) -> bool:
+        """The user or the model's manifest gave the value."""
+        return self.source in CHOSEN_SOURCES
 
 
 class Environment(BaseModel):

@@ -13,7 +13,7 @@ from spanbench.conf.declaration import SettingSource
 from spanbench.conf.settings import RunSettings
 from spanbench.conf.user_conf import UserConf, field_for, loadgen_fields
 from spanbench.errors import InputError
-from spanbench.store.result import USER_SOURCES
+from spanbench.store.result import CHOSEN_SOURCES
 
 QUICK_DURATION_MS = 10_000
 TOKEN_BOUNDS = ("ttft_latency", "tpot_latency")
@@ -34,11 +34,13 @@ class LoadGenSettings:
 
     def fill(self, source: SettingSource, **values: Any) -> None:
         """Set those of `values` that neither the user nor a peak search has chosen."""
-        free = [name for name in values if self.sources.get(name) not in (*USER_SOURCES, "search")]
+        free = [
+            name for name in values if self.sources.get(name) not in (*CHOSEN_SOURCES, "search")
+        ]
         self.set(source, **{name: values[name] for name in free})
 
     def from_user(self, name: str) -> bool:
-        return self.sources.get(name) in USER_SOURCES
+        return self.sources.get(name) in CHOSEN_SOURCES
 
     def copy(self) -> "LoadGenSettings":
         return LoadGenSettings(self.scenario, dict(self.values), dict(self.sources))

@@ -168,7 +168,7 @@ def describe_bounds(result: Result, given: bool = False) -> list[str]:
     bounds_ns = {
         name: setting(result, name) * 1e6
         for name in names
-        if setting(result, name) and (result.config[name].by_user or not given)
+        if setting(result, name) and (result.config[name].is_chosen or not given)
     }
     if setting(result, "loadgen.server_target_latency_ns") == 0 and not given:
         # With no bound on the whole query, both bounds on tokens apply, even one that is a default.
@@ -203,7 +203,7 @@ def headline(result: Result, performance: Performance) -> tuple[str, str]:
             if any(map(busiest_cores, _searches(result))):
                 rate += ", which may be too low because the machine was busy"
         elif (qps := result.config["qps"]).source != "calibration":
-            rate = f"{'asked for' if qps.by_user else 'offered'} {offered}"
+            rate = f"{'asked for' if qps.is_chosen else 'offered'} {offered}"
         return f"{significant(performance.value)} queries/s", f"{rate}; {percentile} bound {bound}"
     if not performance.metric.startswith("early_stopping"):
         return duration_ns(performance.value), "p90 latency, to the last token"

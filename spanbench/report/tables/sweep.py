@@ -265,7 +265,7 @@ def cautions(sweep: SweepResults) -> Iterator[str]:
     if any(setting(run, "scenario") == Scenario.OFFLINE for run in scored):
         yield "In Offline, p50 and p99 are the times of a batch."
     servers = [run for run in scored if setting(run, "scenario") == Scenario.SERVER]
-    if not sweep.finds_peak and not all(run.config["qps"].by_user for run in servers):
+    if not sweep.finds_peak and not all(run.config["qps"].is_chosen for run in servers):
         yield "Server ran at a default rate, not at its peak. Add --find-peak, or vary qps."
     if sweep.finds_peak and any(
         r.config["max_latency_ms"].source == "calibration" for r in servers

@@ -21,6 +21,7 @@ from spanbench.conf.vary import (
     with_scenario_for,
 )
 from spanbench.errors import InputError
+from spanbench.models.reference import declared_scenario
 from spanbench.store.run_folder import Run, load
 from spanbench.workflows.compare.served import plan_together
 from spanbench.workflows.run.plan import Plan
@@ -49,7 +50,7 @@ def plan_contenders(
     axes = [*(axis for axis in listed if len(axis.values) > 1), *vary]
     _check_axes(axes, settings)
     keys = [axis.key for axis in axes]
-    settings = with_scenario_for(settings, keys)
+    settings = with_scenario_for(settings, keys, declared_scenario(models))
     if settings.find_peak:
         require_searchable(settings)
     check_length(models, keys, given)

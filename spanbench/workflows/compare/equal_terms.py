@@ -1,11 +1,12 @@
 """Gives all contenders the same load and accuracy samples, after each is calibrated alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from spanbench.conf.choices import Mode, Rules, Scenario
 from spanbench.conf.registry import registered
 from spanbench.harness.protocol.preparation import Prepared
+from spanbench.store.result import USER_SOURCES
 from spanbench.workflows.run.passes import samples_within_limit
 from spanbench.workflows.run.plan import Plan
 
@@ -43,11 +44,22 @@ def _at_one_server_load(contenders: PreparedPlans) -> PreparedPlans:
     found = [prepared.calibration for _, prepared in contenders.values()]
     qps = min(each.server_qps for each in found if each.server_qps)
     bound_ns = max(each.server_bound_ns for each in found if each.server_bound_ns)
-    levelled = {}
+    levelled, declared = {}, dict(_declared_load([plan for plan, _ in contenders.values()]))
     for name, (plan, prepared) in contenders.items():
         calibration = replace(prepared.calibration, server_qps=qps, server_bound_ns=bound_ns)
-        levelled[name] = plan, replace(prepared, calibration=calibration)
+        loadgen = plan.loadgen.copy()
+        free = [field for field in declared if loadgen.sources[field] not in USER_SOURCES]
+        loadgen.set("manifest", **{field: declared[field] for field in free})
+        levelled[name] = replace(plan, loadgen=loadgen), replace(prepared, calibration=calibration)
     return levelled
+
+
+def _declared_load(plans: Sequence[Plan]) -> Iterator[tuple[str, float]]:
+    """Yield the lowest rate and the loosest bound in the manifests, since each may have its own."""
+    for field, choose in (("server_target_qps", min), ("server_target_latency_ns", max)):
+        loadgens = [plan.loadgen for plan in plans if plan.loadgen.sources[field] == "manifest"]
+        if loadgens:
+            yield field, choose(loadgen.values[field] for loadgen in loadgens)
 
 
 def _affordable_samples(plan: Plan, prepared: Prepared) -> int:

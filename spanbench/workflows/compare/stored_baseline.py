@@ -10,7 +10,7 @@ from spanbench.conf.declaration import Role, only_given
 from spanbench.conf.option_values import DECODING_OPTIONS
 from spanbench.conf.settings import SETTINGS, names_with, settings_of
 from spanbench.errors import InputError
-from spanbench.store.result import setting
+from spanbench.store.result import USER_SOURCES, setting
 from spanbench.store.run_folder import Run
 from spanbench.workflows.mlperf.replay import stored_loadgen_values
 from spanbench.workflows.run.plan import Plan
@@ -18,6 +18,8 @@ from spanbench.workflows.run.plan import Plan
 # Trust in one model's code is not trust in another's.
 _NOT_REPEATED = ("model", "trust_code", *names_with(Role.NOT_REPLAYED))
 _REPEATED_AS_RESOLVED = ("scenario", "mode", "rules", "dataset", "data_dir", "device", "threads")
+_LOAD = {*settings_of("compare").keys() - settings_of("profile"), "count"}
+"""These describe the work and not the model, so they are repeated even from a manifest."""
 _SERVER_LOAD = ("server_target_qps", "server_target_latency_ns", "ttft_latency", "tpot_latency")
 
 
@@ -38,7 +40,8 @@ def repeated_settings(
         if name in settings_of("compare") and name not in (*_NOT_REPEATED, *varied)
         # `with_stored_load` repeats LoadGen's settings, whatever their source was.
         if not SETTINGS[name].loadgen_key or name in beside_loadgen
-        if each.by_user or name in (*_REPEATED_AS_RESOLVED, "samples_per_query")
+        if (each.is_chosen if name in _LOAD else each.by_user)
+        or name in (*_REPEATED_AS_RESOLVED, "samples_per_query")
     }
     if setting(run, "held_out_items"):
         repeated["calibration_count"] = setting(run, "calibration_count")
@@ -72,7 +75,7 @@ def with_stored_load(plan: Plan, run: Run) -> Plan:
         stored = run.config[f"loadgen.{name}"]
         is_load = name == "min_duration_ms" or (is_server and name in _SERVER_LOAD)
         is_repeated = is_load or stored.by_user or stored.source in ("manifest", "default")
-        if is_repeated and name in loadgen.values and not loadgen.from_user(name):
+        if is_repeated and name in loadgen.values and loadgen.sources[name] not in USER_SOURCES:
             loadgen.set("flag", **{name: value})
     # A run that stored no seed used the first samples.
     return replace(plan, loadgen=loadgen, sample_seed=setting(run, "sample_seed"))

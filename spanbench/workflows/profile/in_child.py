@@ -49,7 +49,7 @@ def profile_model(settings: RunSettings, options: ProfileOptions, listener: List
     # A profile repeats one batch of a fixed size, which is how MultiStream is prepared.
     serving = {"scenario": Scenario.MULTI_STREAM, "samples_per_query": size} if size else {}
     # A profile calls the model on the first samples.
-    plan = replace(plan_run(settings.resolved("flag", **serving)), sample_seed=None)
+    plan = replace(plan_run(settings.resolved("flag", **serving), "profile"), sample_seed=None)
     if plan.source.url:
         raise InputError(
             "a served model cannot be profiled; use `spanbench run --trace-level model`"

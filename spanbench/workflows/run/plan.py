@@ -10,7 +10,7 @@ from spanbench.agents.lookup import check_options, require_installed
 from spanbench.conf.choices import Mode, Rules, Scenario
 from spanbench.conf.manifest import Manifest
 from spanbench.conf.registry import load_plugin, registered
-from spanbench.conf.settings import SETTINGS, RunSettings
+from spanbench.conf.settings import SETTINGS, RunSettings, settings_of
 from spanbench.conf.source import Source
 from spanbench.conf.user_conf import read_user_conf
 from spanbench.datasets.base import DatasetRequest
@@ -163,13 +163,13 @@ class Plan:
         )
 
 
-def plan_run(asked: RunSettings) -> Plan:
+def plan_run(asked: RunSettings, command: str = "run") -> Plan:
     """Resolve the settings that the user left out, or raise `InputError` if the run cannot work."""
     # A wrong cache limit is refused now, and not by the first child that stores something.
     limit_bytes()
     manifest = resolve_reference(asked.model)
     manifest = with_served_task(manifest, asked)
-    settings = _with_manifest_values(asked, manifest)
+    settings = _with_manifest_values(asked, manifest, command)
     manifest, settings = complete_task(manifest, settings)
     if asked.model.startswith(HUB_PREFIX):
         manifest = with_hub_files(manifest)
@@ -201,8 +201,13 @@ def plan_run(asked: RunSettings) -> Plan:
     return Plan(settings, manifest, source, loadgen, notes, sample_seed)
 
 
-def _with_manifest_values(settings: RunSettings, manifest: Manifest) -> RunSettings:
-    settings = settings.filled("manifest", **manifest.settings)
+def _with_manifest_values(settings: RunSettings, manifest: Manifest, command: str) -> RunSettings:
+    declared = {name: v for name, v in manifest.settings.items() if name in settings_of(command)}
+    own_scenario = declared.get("scenario", settings.scenario)
+    if settings.is_given("scenario") and settings.scenario is not own_scenario:
+        # Server's arrival rate and Offline's expected rate share a name, and nothing else.
+        declared.pop("qps", None)
+    settings = settings.filled("manifest", **declared)
     constants = manifest.settings.get("constants", {}) | settings.constants
     options = manifest.settings.get("options", {}) | settings.options
     settings = settings.refined("default", constants=constants, options=options)
@@ -240,9 +245,9 @@ def _without_unheeded(settings: RunSettings) -> RunSettings:
 def _notes_on_unheeded(asked: RunSettings, resolved: RunSettings) -> list[str]:
     """Name the flags that are ignored. One that asks for what happens anyway needs no note."""
     return [
-        f"{each.flag} is ignored in {asked.scenario}; it applies to {', '.join(each.scenarios)}"
+        f"{each.flag} is ignored in {resolved.scenario}; it applies to {', '.join(each.scenarios)}"
         for name, each in SETTINGS.items()
-        if asked.scenario not in each.scenarios
+        if resolved.scenario not in each.scenarios
         if asked.is_given(name) and not resolved.is_given(name)
     ]
 

@@ -9,7 +9,7 @@ from spanbench.conf.registry import load_plugin
 from spanbench.conf.settings import DEFAULT_CALIBRATION_COUNT, RunSettings
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError
-from spanbench.models.reference import resolve_reference
+from spanbench.models.reference import declared_settings, resolve_reference
 
 
 def with_quantization(settings: RunSettings) -> RunSettings:
@@ -42,7 +42,7 @@ def on_shared_terms(asked: Sequence[RunSettings]) -> list[RunSettings]:
     If they vary `quantize` and name no backend, they also get one backend for each model, so that
     quantization is all that differs.
     """
-    declared = {each.model: _manifest_settings(each.model) for each in asked}
+    declared = {each.model: declared_settings(each.model) for each in asked}
     whole = [each.filled("manifest", **declared[each.model]) for each in asked]
     counts = (
         each.calibration_count or DEFAULT_CALIBRATION_COUNT
@@ -64,9 +64,3 @@ def on_shared_terms(asked: Sequence[RunSettings]) -> list[RunSettings]:
                 values["backend"] = choose_backend(manifest, None, min(modes))[0]
         shared.append(settings.resolved("flag", **values))
     return shared
-
-
-def _manifest_settings(model: str) -> dict[str, object]:
-    with suppress(InputError):
-        return resolve_reference(model).settings
-    return {}

@@ -10,7 +10,7 @@ from spanbench.conf.choices import TraceLevel
 from spanbench.conf.registry import require
 from spanbench.conf.sweep import SweepRequest, build_grid
 from spanbench.errors import InputError, RunError
-from spanbench.models.reference import resolve_reference
+from spanbench.models.reference import declared_scenario, resolve_reference
 from spanbench.store.atomic import remove
 from spanbench.store.sweep import CellRecord, SweepState, cell_folder, claimed, write_state
 from spanbench.workflows.run.plan import plan_run
@@ -42,7 +42,7 @@ class Sweep:
     """A grid of runs. Creating it checks the settings, and `run` creates the folder."""
 
     def __init__(self, request: SweepRequest) -> None:
-        self._grid = build_grid(_with_defaults(request))
+        self._grid = build_grid(_with_defaults(request), declared_scenario(_models_of(request)))
         if self._grid.shared.find_peak:
             require_searchable(self._grid.shared)
         shared = on_shared_terms([cell.settings for cell in self._grid.cells])
@@ -152,9 +152,13 @@ def _has_a_server(models: Iterable[str]) -> bool:
     return any(resolve_reference(model).main_source.url for model in models)
 
 
+def _models_of(request: SweepRequest) -> Sequence[str]:
+    return request.axes.get("model") or [request.given["model"]]
+
+
 def _with_defaults(request: SweepRequest) -> SweepRequest:
     request = with_declared_inputs(request)
-    models = request.axes.get("model") or [request.given["model"]]
+    models = _models_of(request)
     check_length(models, request.axes, request.given)
     if _has_a_server(models) and not request.given.keys() & {"trace_queries", "trace_scored"}:
         # A sweep traces to list the top operators, which no client can see.

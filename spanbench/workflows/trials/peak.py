@@ -41,9 +41,9 @@ class FindPeak:
     repeat: int | None = None
 
     def start(self, settings: RunSettings, listener: RunListener) -> TrialRunner:
-        require_searchable(settings)
+        require_searchable((plan := plan_run(settings)).settings)
         config = {"repeat": Setting(value=self.repeat, source="flag")} if self.repeat else {}
-        return TrialRunner(plan_run(settings), listener, "peak", PEAK_CONFIG | config)
+        return TrialRunner(plan, listener, "peak", PEAK_CONFIG | config)
 
     def time(self, runner: TrialRunner, listener: RunListener) -> Conclusion:
         search = RepeatedSearch(runner, "repeat") if self.repeat else PeakSearch(runner)

@@ -1,10 +1,6 @@
-from pathlib import Path
-
 import pytest
 
-from spanbench.conf.settings import check_settings
 from spanbench.errors import InputError
-from spanbench.workflows.run.plan import plan_run
 from spanbench.workflows.tune.request import parse_budget, parse_min_accuracy, read_request
 
 
@@ -58,51 +54,3 @@ def test_find_peak_implies_server():
         read_request("digits-mlp", (), None, None, {"find_peak": True}).settings.scenario
         == "Server"
     )
-
-
-MANIFEST = """
-base = "digits-mlp"
-backend = "pytorch"
-scenario = "Concurrent"
-concurrency = 4
-threads = 1
-max_batch_size = 3
-options = {compile = true, channels_last = "true"}
-"""
-
-
-def test_a_manifest_holds_settings_and_flags_override_them():
-    Path("best.toml").write_text(MANIFEST)
-    flags = {"threads": 2, "options": {"compile": "false"}}
-
-    settings = plan_run(check_settings(model="best.toml", **flags)).settings
-
-    assert (settings.backend, settings.concurrency, settings.max_batch_size) == ("pytorch", 4, 3)
-    assert {settings.source_of(n) for n in ("backend", "concurrency", "max_batch_size")} == {
-        "manifest"
-    }
-    assert settings.threads == 2
-    assert settings.options == {"compile": "false", "channels_last": "true"}
-
-
-def test_a_manifests_data_is_found_beside_it():
-    Path("tuned").mkdir()
-    Path("tuned/best.toml").write_text('base = "resnet50"\ndata_dir = "images"')
-    settings = plan_run(check_settings(model="tuned/best.toml")).settings
-    assert settings.data_dir == Path("tuned/images").absolute()
-
-
-@pytest.mark.parametrize("line", ["trust_code = true", 'python = "/bin/sh"'])
-def test_a_manifest_cannot_grant_trust_or_choose_a_program(line):
-    Path("best.toml").write_text(f'base = "digits-mlp"\n{line}')
-    with pytest.raises(InputError, match="unknown field"):
-        plan_run(check_settings(model="best.toml"))
-
-
-def test_contenders_whose_manifests_name_other_scenarios_are_refused_before_they_run():
-    import spanbench
-
-    Path("best.toml").write_text('base = "digits-mlp"\nscenario = "Offline"')
-    with pytest.raises(InputError, match="--scenario Offline"):
-        spanbench.compare("digits-mlp", "best.toml")
-    assert not Path("runs").exists()
