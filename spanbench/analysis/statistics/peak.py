@@ -39,6 +39,8 @@ class Probe:
     too_few_queries: bool = False
     """The bound was met, but there were too few queries for LoadGen's early-stopping rule."""
     machine_was_busy: bool = False
+    failed_requests: int = 0
+    client_was_the_limit: bool = False
 
     @property
     def passed(self) -> bool:
@@ -62,6 +64,8 @@ def read_probe(run: Run) -> Probe:
         confirming=bool(setting(run, "confirming")),
         too_few_queries="early_stopping" in performance.failed_rules,
         machine_was_busy=bool(performance.competing_cores),
+        failed_requests=sum(performance.errors.values()),
+        client_was_the_limit=bool(performance.client and performance.client.was_the_limit),
     )
 
 

@@ -21,6 +21,9 @@ def probe_outcome(probe: Probe) -> str:
         return "VALID"
     outcome = "VALID, but falling behind" if probe.valid else "INVALID"
     outcome += ": too near the bound for so few queries" * probe.too_few_queries
+    if probe.failed_requests:
+        outcome += f": {counted(probe.failed_requests, 'request')} failed"
+    outcome += " (the client was the limit)" * probe.client_was_the_limit
     return outcome + " (machine busy)" * probe.machine_was_busy
 
 

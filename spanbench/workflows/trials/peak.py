@@ -122,6 +122,11 @@ class PeakSearch:
         if all(probe.passed for probe in self._probes):
             count = len(self._probes)
             self._runner.writer.note(f"no rate failed in {count} probes, so the peak is higher")
+        if any(probe.client_was_the_limit and not probe.passed for probe in self._probes):
+            self._runner.writer.note(
+                "the client was the limit in a probe that failed, so the server's peak may be "
+                "higher; give the client an idle core"
+            )
         # The highest rate may have passed by luck, so it has to pass again in a new trial.
         if found_qps := peak.highest_passed(self._probes):
             for share in peak.CONFIRMING_SHARES:

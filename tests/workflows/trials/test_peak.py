@@ -2,7 +2,9 @@ import pytest
 
 import spanbench
 from spanbench.analysis.statistics import peak
-from tests.support import factory, logged, result_in
+from spanbench.report.tables.repeats_and_probes import probe_outcome
+from spanbench.store.result import Client
+from tests.support import ROOT, factory, logged, result_in
 
 SERVER = (factory("sleeps_5_ms"), "--input", "x:4:float32", "--scenario", "Server", "--find-peak")
 MOST_QPS = 8 / 0.005
@@ -56,3 +58,11 @@ def test_a_bound_that_no_rate_meets_gives_no_peak_and_says_why(cli):
     )
     assert "no peak" in done.out.lower()
     assert "--max-latency-ms" in result["error"]
+
+
+def test_a_failed_probe_of_a_server_says_if_requests_failed_or_the_client_was_the_limit():
+    run = spanbench.load(ROOT / "tests/fixtures/run-format-1")
+    run.performance.valid, run.performance.errors = False, {"http_429": 2, "stall": 1}
+    run.performance.client = Client(lag_ns={}, busy_share=1, was_the_limit=True)
+    outcome = probe_outcome(peak.read_probe(run))
+    assert outcome == "INVALID: 3 requests failed (the client was the limit)"
