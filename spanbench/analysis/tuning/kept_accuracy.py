@@ -42,11 +42,12 @@ def kept_accuracy(baseline: Path, candidate: Path, minimum: float, generates: bo
 def _judged_metrics(scores: Scores) -> Sequence[str]:
     """Return MLPerf's metrics for this task, or else the first.
 
-    A share of a score of 0, or of an error that is only rounding, would mean nothing.
+    A share of a score of 0, or of an error that is only rounding, would mean nothing. A scorer's
+    later metrics do not stand in for its first, because they may only count the samples.
     """
     usable = [n for n, value in scores.metrics.items() if value > 0 and not n.endswith("_error")]
     known = (names for names in _MLPERF_METRICS if names[0] in scores.metrics)
-    return [name for name in next(known, usable[:1]) if name in usable]
+    return [name for name in next(known, list(scores.metrics)[:1]) if name in usable]
 
 
 def kept_score(baseline: Scores, candidate: Scores, metric: str, minimum: float) -> KeptAccuracy:
@@ -182,13 +183,15 @@ def _rms(values: Array) -> float:
 
 def _fault_in_other_outputs(theirs: SavedOutputs, ours: SavedOutputs) -> str | None:
     """Check the outputs after the first, which are saved for only a few samples."""
-    samples = sorted(theirs.alone.keys() & ours.alone.keys())
-    if any(len(theirs.alone[each]) != len(ours.alone[each]) for each in samples):
+    answers = list(ours.alone.items())
+    if not theirs.in_batches:
+        # The baseline answers alike alone and in a batch, so the candidate's batches must too.
+        answers += [(row.sample, answer) for row, answer in ours.in_batches.items()]
+    pairs = [(theirs.alone[sample], answer) for sample, answer in answers if sample in theirs.alone]
+    if any(len(expected) != len(found) for expected, found in pairs):
         return "it has another number of outputs than the baseline"
-    for number in range(1, min((len(theirs.alone[each]) for each in samples), default=0)):
-        expected, found = (
-            [side.alone[each][number].ravel() for each in samples] for side in (theirs, ours)
-        )
+    for number in range(1, min((len(answer) for answer, _ in pairs), default=0)):
+        expected, found = ([pair[side][number].ravel() for pair in pairs] for side in (0, 1))
         if expected[0].dtype.kind == "f":
             agree = all(agreement_of_outputs(expected, found, ranks=False))
         else:

@@ -46,4 +46,6 @@ def estimated_peak_ns(offline_trial: Run, bound_ns: float) -> float:
     # exp(-decay * n), where utilisation = decay / (exp(decay) - 1).
     allowed_waiting = (bound_ns / batch_ns - (2 if at_once > 1 else 1)) * at_once
     decay = min(50, -math.log(_LATE_SHARE) / allowed_waiting) if allowed_waiting > 0 else 50
-    return 1e9 / (capacity_qps * max(_LEAST_UTILISATION, decay / math.expm1(decay)))
+    # With bounds only on tokens, any number may wait.
+    utilisation = decay / math.expm1(decay) if decay else 1
+    return 1e9 / (capacity_qps * max(_LEAST_UTILISATION, utilisation))

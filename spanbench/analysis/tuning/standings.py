@@ -92,6 +92,12 @@ def challengers(tuning: Tuning) -> list[Tried]:
     return [each for each in in_the_running(tuning) if each is not tuning.baseline]
 
 
+def has_unconfirmed_gain(tuning: Tuning) -> bool:
+    """Return whether a challenger that keeps its accuracy has been faster than the baseline."""
+    vetted = (each for each in challengers(tuning) if closest_check(tuning, each))
+    return any((speedup_of(tuning, each) or 0) > 1 for each in vetted)
+
+
 def entrants(tuning: Tuning) -> list[Tried]:
     """Return the challengers that may be the fastest, of the builds whose accuracy has passed."""
     vetted = [each for each in challengers(tuning) if closest_check(tuning, each)]

@@ -92,7 +92,10 @@ def tune(
         if not job.has_begun:
             raise
         _show(job.tuning, job.folder, as_json)
-        print("interrupted; run the same command again to resume", file=sys.stderr)
+        then = "run the same command again to resume"
+        if job.tuning.is_finished:
+            then = "the verdict holds, but the report may explain less"
+        print(f"interrupted; {then}", file=sys.stderr)
         raise typer.Exit(ExitStatus.INTERRUPTED) from None
     _show(job.tuning, job.folder, as_json)
 

@@ -26,6 +26,7 @@ from spanbench.workflows.trials.runner import TrialRunner, conclude_by_median
 
 _SEARCH_TRIALS = "trials"
 _TRIAL_OVERRUN = 1.5
+_OVERLOAD = 4
 _TRACED_S = 0.5
 _TRACED_QUERIES = (8, 200)
 
@@ -174,6 +175,10 @@ class Entrant:
             return folder
         loadgen = self.plan.loadgen.copy()
         loadgen.set("default", accuracy_sample_count_override=count)
+        if self.is_server:
+            # Only a queue fills the batches, as it does at the peak.
+            capacity_qps = runner.prepared.calibration.samples_per_second
+            loadgen.set("search", server_target_qps=_OVERLOAD * capacity_qps)
         settings = self.plan.settings.resolved("default", mode=Mode.ACCURACY, max_duration=None)
         self.size(replace(self.plan, settings=settings, loadgen=loadgen))
         is_scored = runner.prepared.has_labels and self.plan.dataset in registered("scorer")

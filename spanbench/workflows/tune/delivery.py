@@ -58,6 +58,9 @@ def deliver(trials: Trials) -> None:
         files = (model.path, *model.data_files)
         tuning.model_files = [str(Path(file).relative_to(folder.absolute())) for file in files]
     given = trials.settings_of(best.settings).given()
+    if python := trials.bench.prepared[best.name].plan.settings.python:
+        # The user may have given a name on the PATH, or an environment's folder.
+        given["python"] = python
     tuning.run_flags = []
     for name in sorted(given.keys() - {*names_with(Role.IN_MANIFEST), *_ONLY_FOR_THE_SEARCH}):
         value = [] if given[name] is True else [str(_as_toml(given[name]))]

@@ -5,10 +5,11 @@ import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from spanbench.analysis.tuning import standings
 from spanbench.conf.choices import Scenario, TraceLevel
 from spanbench.conf.registry import require
 from spanbench.conf.settings import DEFAULT_CALIBRATION_COUNT, RunSettings
-from spanbench.conf.vary import apply_values
+from spanbench.conf.vary import apply_values, describe_values
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.errors import InputError, TooFewItemsError
 from spanbench.report.units import rough_duration
@@ -114,7 +115,9 @@ class Tune:
     def _resume(self, listener: TuneListener) -> None:
         if not is_tuning(self.folder):
             return
-        earlier = load_tuning(self.folder)
+        if not (earlier := load_tuning(self.folder)).candidates:
+            # Nothing was measured, so the user may have mended the model or the command.
+            return
         if difference := next(setting_differences(earlier, self.tuning), None):
             raise InputError(
                 f"{self.folder} holds a different search: {difference}; "
@@ -152,6 +155,12 @@ class Tune:
         shared = apply_values(shared, {"device": prepared.system.model.device})
         trials = Trials(tuning, self.folder, shared, space, bench, machines, self._budget, listener)
         self._describe(baseline)
+        if tuning.baseline and tuning.baseline.settings != space.baseline:
+            then, now = map(describe_values, (tuning.baseline.settings, space.baseline))
+            raise InputError(
+                f"the baseline in {self.folder} had {then}, and now has {now}; resume on the same "
+                "cores, or choose a new folder with --out"
+            )
         tuning.notes = list(dict.fromkeys([*tuning.notes, *baseline.runner.writer.result.notes]))
         for note in tuning.notes:
             listener.note(note)
@@ -226,16 +235,20 @@ class Tune:
             tuning.why_no_winner = self._why_no_finalist(search)
         if name := self._sources.changed():
             raise InputError(f"the files of the {name} changed during the search; start again")
+        deliver(trials)
+        # The rest only adds to the report, so a stop from here on keeps the verdict.
+        tuning.status = "ok"
+        trials.save()
         if request.trace_level is not TraceLevel.NONE:
             explain_result(trials, request.trace_level, request.trace_queries)
-        deliver(trials)
         check_other_builds(trials)
-        tuning.status = "ok"
 
     def _why_no_finalist(self, search: Search) -> str:
         others = self.tuning.candidates[1:]
         lacked_time = search.has_more_to_try()
-        if lacked_time and not any(each.accuracy or each.status == "failed" for each in others):
+        has_judged_one = any(each.accuracy or each.status == "failed" for each in others)
+        # Finishing would close the folder, although more time could still confirm a gain.
+        if (lacked_time and not has_judged_one) or standings.has_unconfirmed_gain(self.tuning):
             needed_s = self._budget.spent_s + search.least_budget_s()
             raise InputError(
                 "--budget is too small to confirm any candidate; run the same command with "

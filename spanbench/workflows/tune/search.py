@@ -60,9 +60,9 @@ class Search:
         """Return about how long it takes to try, check and confirm a single candidate."""
         baseline = self._entrant(None)
         answering_s = baseline.answering_s(self._tuning.accuracy_samples or 1)
-        return 2 * (baseline.prepare_s + answering_s) + self._rounds_s(
-            MIN_ROUNDS + 1, self._tuning.baseline
-        )
+        finalists = self._tuning.baseline, self._leader()
+        rounds_s = max(self._rounds_s(MIN_ROUNDS + 1, each) for each in finalists)
+        return 2 * (baseline.prepare_s + answering_s) + rounds_s
 
     def _explore(self) -> None:
         trials, tuning = self._trials, self._tuning
@@ -98,9 +98,9 @@ class Search:
         return is_first and self._spare_s(MIN_ROUNDS) > 0
 
     def _variations(self, leaders: list[Tried]) -> Iterator[Values]:
-        bound_ms = self._tuning.latency_bound_ms
+        bound_ms, checked = self._tuning.latency_bound_ms, self._tuning.accuracy_samples or 1
         for leader in leaders:
-            yield from self._trials.space.neighbours(leader, bound_ms and 1e6 * bound_ms)
+            yield from self._trials.space.neighbours(leader, bound_ms and 1e6 * bound_ms, checked)
         for each in self._tuning.candidates:
             has_failed = each.accuracy and not each.accuracy.met
             if has_failed and standings.depends_on_batch(each):

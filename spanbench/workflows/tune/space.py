@@ -105,11 +105,17 @@ class Space:
     def has_static_builds(self) -> bool:
         return any(each.get("quantize") == Quantize.INT8_STATIC for each in self.builds())
 
-    def neighbours(self, candidate: Tried, bound_ns: float | None) -> Iterator[Values]:
-        """Yield the same build with another split of the cores, or another batch size."""
+    def neighbours(
+        self, candidate: Tried, bound_ns: float | None, checked_samples: int
+    ) -> Iterator[Values]:
+        """Yield the same build with another split of the cores, or another batch size.
+
+        No batch grows beyond `checked_samples`, because the accuracy pass could not fill it.
+        """
         values = candidate.settings
-        changes = [*self._other_splits(values), *self._other_batches(candidate, bound_ns)]
-        for change in changes:
+        largest = max(checked_samples, int(values.get(_BATCH, 1)))
+        batches = [{_BATCH: n} for n in self._other_batches(candidate, bound_ns) if n <= largest]
+        for change in [*self._other_splits(values), *batches]:
             yield values | {key: str(value) for key, value in change.items() if key in self._load}
 
     def _usable_backends(self) -> list[str]:
@@ -168,7 +174,7 @@ class Space:
         if self._on_cpu:
             yield from ({"threads": n} for n in reversed(_doublings(self._cores // workers)))
 
-    def _other_batches(self, candidate: Tried, bound_ns: float | None) -> Iterator[dict[str, int]]:
+    def _other_batches(self, candidate: Tried, bound_ns: float | None) -> Iterator[int]:
         if _BATCH not in self._load:
             return
         size, settings = int(candidate.settings[_BATCH]), self._plan.settings
@@ -179,7 +185,7 @@ class Space:
             fitting = int(min(_MAX_BATCH_NS, bound_ns or _MAX_BATCH_NS) / (candidate.time_ns or 1))
             largest = min(largest, settings.concurrency or largest, max(size, fitting))
         sizes = (size // 4, size * 4, 1, size // 2, size * 2)
-        yield from ({_BATCH: each} for each in sizes if 1 <= each <= largest)
+        yield from (each for each in sizes if 1 <= each <= largest)
 
     @property
     def _query_size(self) -> int:

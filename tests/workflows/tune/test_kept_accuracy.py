@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from spanbench.analysis.tuning.kept_accuracy import kept_accuracy, paired_interval
-from spanbench.store.outputs import SavedOutputs, write_outputs
+from spanbench.store.outputs import BatchRow, SavedOutputs, write_outputs
 from spanbench.store.tuning import Scores
 
 RANDOM = np.random.default_rng(0).normal(size=(100, 10)).astype(np.float32)
 
 
-def answered(name, logged=RANDOM, outputs=None, metrics=None, by_item=None):
+def answered(name, logged=RANDOM, outputs=None, metrics=None, by_item=None, in_batches=()):
     """A run folder with an accuracy pass. `outputs` has an array for each output."""
     (folder := Path(name, "accuracy")).mkdir(parents=True)
     log = [{"qsl_idx": n, "data": each.tobytes().hex()} for n, each in enumerate(logged)]
@@ -19,7 +19,7 @@ def answered(name, logged=RANDOM, outputs=None, metrics=None, by_item=None):
     scores = Scores(samples=len(logged), metrics=metrics or {}, by_item=by_item or {})
     (folder / "scores.json").write_text(scores.model_dump_json())
     alone = {n: [each[n : n + 1] for each in outputs or [logged]] for n in range(4)}
-    write_outputs(Path(name, "outputs.npz"), SavedOutputs(alone))
+    write_outputs(Path(name, "outputs.npz"), SavedOutputs(alone, dict(in_batches)))
     return Path(name)
 
 
@@ -64,7 +64,10 @@ def test_the_metric_is_mlperfs_and_an_error_is_better_when_lower(before, after, 
     assert (found.metric, found.kept, found.met) == (metric, pytest.approx(share), False)
 
 
-@pytest.mark.parametrize("metrics", [{"top1": 0}, {"max_abs_error": 1e-7, "rms_error": 1e-8}])
+@pytest.mark.parametrize(
+    "metrics",
+    [{"top1": 0}, {"max_abs_error": 1e-7, "rms_error": 1e-8}, {"log_likelihood": -2, "count": 100}],
+)
 def test_a_score_of_nothing_or_a_rounding_error_falls_back_to_agreement(metrics):
     found = kept({"metrics": metrics}, {"metrics": metrics, "logged": -RANDOM})
     assert (found.metric, found.kept) == ("agreement", 0)
@@ -102,6 +105,13 @@ def test_a_close_output_with_another_best_class_does_not_agree():
 def test_full_agreement_on_few_samples_leaves_doubt():
     # With no failure in n, the exact lower bound is 0.025 to the power of 1/n.
     assert kept({}, {}).low == pytest.approx(0.025 ** (1 / 100))
+
+
+@pytest.mark.parametrize("baseline_differs_too", [False, True])
+def test_a_second_output_that_is_wrong_only_in_batches_fails_the_check(baseline_differs_too):
+    plain = {"outputs": [RANDOM, RANDOM]}
+    mixed = plain | {"in_batches": {BatchRow(64, 0, 0): [RANDOM[:1], RANDOM[1:2]]}}
+    assert kept(mixed if baseline_differs_too else plain, mixed).met == baseline_differs_too
 
 
 def test_a_wrong_second_output_fails_the_check():

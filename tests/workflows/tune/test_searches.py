@@ -39,7 +39,7 @@ def with_setting(tuning, key, value):
 
 
 def test_the_fastest_batch_that_keeps_its_accuracy_wins_and_its_files_work(cli):
-    x = np.random.default_rng(0).random((256, 8), dtype=np.float32)
+    x = np.random.default_rng(0).random((512, 8), dtype=np.float32)
     np.savez("data.npz", x=x, labels=x.argmax(1))
     data = "--dataset", "arrays", "--data-dir", "data.npz"
     load = "--scenario", "Offline", "--threads", "1", "--workers", "1"
@@ -52,7 +52,7 @@ def test_the_fastest_batch_that_keeps_its_accuracy_wins_and_its_files_work(cli):
     assert tuning["baseline"]["settings"] == {"backend": "numpy", "max_batch_size": "32"}
     assert tuning["winner"]["settings"] == {"backend": "numpy", "max_batch_size": "64"}
     assert tuning["winner"]["accuracy"]["value"] == tuning["baseline"]["accuracy"]["value"] == 100
-    assert tuning["winner"]["accuracy"]["samples"] == 256
+    assert tuning["winner"]["accuracy"]["samples"] == 512
     speedup = tuning["speedup"]
     assert 1 < speedup["low"] <= speedup["ratio"] <= speedup["high"]
     assert min(tuning["winner"]["final_ns"]) >= CALL_S * 1e9 / 64
@@ -87,6 +87,23 @@ def test_with_no_labels_a_faster_candidate_with_other_answers_is_refused(cli):
     accuracy = with_setting(tuning, "threads", "1")["accuracy"]
     assert (accuracy["metric"], accuracy["kept"]) == ("agreement", 0)
     assert tomllib.loads(Path("tuned/best.toml").read_text())["threads"] != 1
+
+
+@pytest.mark.full
+def test_no_batch_is_recommended_that_the_accuracy_pass_cannot_fill(cli):
+    x = np.random.default_rng(0).random((64, 8), dtype=np.float32)
+    np.savez("data.npz", x=x, labels=x.argmax(1))
+    data = "--dataset", "arrays", "--data-dir", "data.npz"
+    load = "--scenario", "Offline", "--threads", "1", "--workers", "1"
+
+    assert cli("tune", model("wrong_in_large_batches"), *data, *load, *QUICK).status == 0
+
+    assert max(int(e["settings"]["max_batch_size"]) for e in stored()["candidates"]) == 64
+
+
+def test_a_search_that_measured_nothing_starts_again_with_other_settings(cli):
+    assert cli("tune", model("missing"), "--input", INPUT, *QUICK).status == 2
+    assert "different search" not in cli("tune", model("absent"), "--input", INPUT, *QUICK).error
 
 
 @pytest.mark.full

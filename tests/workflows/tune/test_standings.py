@@ -1,8 +1,11 @@
+import math
 from pathlib import Path
 
 import pytest
 
+import spanbench
 from spanbench.analysis.tuning import standings
+from spanbench.analysis.tuning.metric import estimated_peak_ns
 from spanbench.report.findings import tuning as words
 from spanbench.store.comparison import FigureRatio, Pair
 from spanbench.store.tuning import KeptAccuracy, Speedup, Tried, Tuning, load_tuning, write_tuning
@@ -66,6 +69,14 @@ def test_dynamic_int8_that_fails_in_batches_may_still_pass_alone():
     )
     assert names(standings.challengers(tuning)) == ["1"]
     assert standings.entrants(tuning) == []
+
+
+@pytest.mark.parametrize(
+    ("time_ms", "kept", "has_gain"),
+    [(5, 1, True), (20, 1, False), (5, 0.9, False), (5, None, False)],
+)
+def test_only_a_faster_candidate_that_passed_is_worth_a_larger_budget(time_ms, kept, has_gain):
+    assert standings.has_unconfirmed_gain(search(tried("other", time_ms, kept))) == has_gain
 
 
 def test_only_close_candidates_race_and_a_stall_in_one_trial_is_forgiven():
@@ -151,3 +162,10 @@ def test_a_change_that_did_harm_alone_is_not_combined_with_another(time_ms, kept
     both = {"backend": "b", "dtype": "bfloat16", "option.compile": "true"}
     assert standings.is_hopeless(tuning, both) == is_hopeless
     assert not standings.is_hopeless(tuning, {"backend": "b", "option.compile": "true"})
+
+
+@pytest.mark.slow
+def test_with_no_bound_on_the_whole_query_the_estimated_peak_is_the_full_rate():
+    trial = spanbench.run("digits-mlp", backend="numpy", scenario="Offline", duration=0.1)
+    full_rate = trial.performance.samples_per_second
+    assert estimated_peak_ns(trial, math.inf) == pytest.approx(1e9 / full_rate)
