@@ -83,7 +83,7 @@ def prepare(job: PrepareJob, connection: SupervisorConnection) -> Prepared:
         require_scorable(dataset)
     held_out = hold_out(job, dataset, connection)
     sample_count, loaded_count = sample_counts(
-        dataset, dataset_name, data.count, job.data.loaded_count, held_out, connection
+        dataset, dataset_name, data.count, job.data.loaded_count, connection, held_out
     )
     inputs = data.inputs or inputs_like(dataset.load(0), job.model.unbatched)
     needed = sample_count if job.data.is_scored else loaded_count

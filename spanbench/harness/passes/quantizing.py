@@ -36,11 +36,14 @@ class HeldOut:
     samples: Draw = ()
 
 
+NOTHING_HELD_OUT = HeldOut()
+
+
 def hold_out(job: PrepareJob, dataset: Dataset, connection: SupervisorConnection) -> HeldOut:
     """Choose items evenly from the whole data set. `--count` then counts among the others."""
     name, count, total = job.data.dataset, job.quantizing.calibration_count, item_count(dataset)
     if not count or job.quantizing.calibration_dir or name == SYNTHETIC:
-        return HeldOut()
+        return NOTHING_HELD_OUT
     if count >= total:
         raise TooFewItemsError(
             f"{name} has {total:,} items, so holding out {count:,} for calibration leaves none; "

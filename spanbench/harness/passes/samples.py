@@ -11,7 +11,7 @@ import numpy as np
 from spanbench.conf.inputs import InputSpec
 from spanbench.datasets.base import Dataset, item_count, samples_in
 from spanbench.errors import InputError
-from spanbench.harness.passes.quantizing import HeldOut
+from spanbench.harness.passes.quantizing import NOTHING_HELD_OUT, HeldOut
 from spanbench.harness.protocol.connection import SupervisorConnection
 from spanbench.harness.protocol.events import Phase
 from spanbench.harness.rules.drawing import skipping
@@ -32,8 +32,8 @@ def sample_counts(
     name: str,
     items: int | None,
     loaded_count: int | None,
-    held_out: HeldOut,
     connection: SupervisorConnection,
+    held_out: HeldOut = NOTHING_HELD_OUT,
 ) -> tuple[int, int]:
     """Return how many samples the run uses, and how many LoadGen holds in memory at once."""
     if not len(dataset):
