@@ -12,6 +12,8 @@ _SPARE_IDS = 1024
 
 
 def score(dataset: PromptDataset, responses: Responses) -> Score:
+    if reason := getattr(dataset, "unscorable", None):
+        raise InputError(reason)
     from nltk.tokenize import PunktSentenceTokenizer
     from rouge_score.rouge_scorer import RougeScorer
 

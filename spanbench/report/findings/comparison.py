@@ -118,7 +118,8 @@ def _serving_costs(comparison: Comparison) -> Iterator[Notice]:
             text = f"What serving adds to the {metric} of {local.name} is within the noise"
         elif cost.added_ns < 0:
             text = f"The {metric} of {served.name} is {amount} lower than that of {local.name}"
-            details.append("the server runs the model faster, which hides what serving adds")
+            if cost.low_ns is not None:
+                details.append("the server runs the model faster, which hides what serving adds")
         elif candidate.agreement and candidate.agreement.differs:
             text = f"The {metric} of {served.name} is {amount} higher than that of {local.name}"
             details.append("their answers differ, so this may not be the cost of serving alone")

@@ -185,3 +185,14 @@ def test_a_server_with_no_metadata_borrows_the_inputs_and_its_delay_is_what_serv
     assert not comparison.contenders[1].agreement.differs
     assert comparison.pairs[0].serving_cost.added_ns > 19e6
     assert not any("like for like" in each for each in warnings(comparison))
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_prompts_with_no_references_are_compared_and_the_note_says_what_is_missing(cli):
+    Path("prompts.txt").write_text("Name a colour.\nName a city.\n")
+    with mock_server(first_token_ms=2) as server:
+        flags = "--data-dir prompts.txt --output-tokens 2 --rounds 1 --duration 0.1"
+        done = cli("compare", server.openai, server.openai, *flags.split())
+    assert done.status == 0, done.err
+    assert "has no reference answers" in done.err
