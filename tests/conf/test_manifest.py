@@ -37,7 +37,7 @@ def test_a_manifest_can_change_one_thing_about_a_built_in_model(tmp_path):
         ('label_offset = "1"\n' + SOURCE, ["label_offset", "integer", "'1'"]),
         ('inputs = ["x:3"]\n' + SOURCE, ["inputs", "'x:3'", "NAME:SHAPE:DTYPE"]),
         ("inputs = 3\n" + SOURCE, ["inputs", "list"]),
-        ("threads = 3\n" + SOURCE, ["'threads'"]),
+        ("trust_code = true\n" + SOURCE, ["'trust_code'"]),
         (SOURCE + "[settings]\nthreads = 3", ["'settings'"]),
         (SOURCE + 'sha256 = "abc"', ["sources.default", "sha256", "64"]),
         ("[sources.default]", ["sources.default", "file", "factory"]),
