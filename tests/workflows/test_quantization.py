@@ -57,6 +57,14 @@ def test_the_file_has_int8_weights_and_nearly_the_same_answers(linear, mode):
     assert 1e-4 < np.abs(found - x @ weight).max() < 0.3
 
 
+@pytest.mark.parametrize("mode", [DYNAMIC, STATIC])
+def test_a_small_model_with_external_weights_is_quantized(linear, mode):
+    settings, weight, x = linear
+    onnx.save(onnx.load("m.onnx"), "m.onnx", save_as_external_data=True, location="m.data")
+    path = artifact_of(PreparedRun(**settings, quantize=mode)).path
+    assert 1e-4 < np.abs(directly(path, x) - x @ weight).max() < 0.3
+
+
 def test_only_the_held_out_items_set_the_range(linear):
     settings, _, x = linear
     held = list(PreparedRun(**settings, calibration_count=6).prepared.held_out_items)

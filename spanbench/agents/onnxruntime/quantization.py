@@ -38,7 +38,8 @@ def write_quantized(artifact: Artifact, quantization: Quantization, path: Path) 
             artifact.path,
             folded := Path(scratch, "folded.onnx"),
             skip_symbolic_shape=True,
-            save_as_external_data=is_large,
+            # Without this, the folded graph looks for its external weights in the wrong folder.
+            save_as_external_data=is_large or bool(artifact.data_files),
             all_tensors_to_one_file=True,
         )
         shared = {

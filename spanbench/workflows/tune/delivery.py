@@ -51,6 +51,7 @@ def deliver(trials: Trials) -> None:
             _write_manifest(trials, tuning.candidates[0], BASELINE)
         model = _kept_copy(system.model.model, folder.absolute() / _MODEL_FOLDER)
         tuning.loader = _loader(system.backend, replace(system.model, model=model))
+        tuning.loader += _comment_on_constants(model)
         (folder / LOADER).write_text(tuning.loader, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error.strerror}") from None
@@ -136,6 +137,15 @@ def _loader(backend: str, request: ModelRequest) -> str:
         backend=backend,
         request=_as_source(replace(request, model=model)),
     )
+
+
+def _comment_on_constants(model: Artifact) -> str:
+    """A run adds the constants to each call, which the user's own program has to do itself."""
+    constants = {spec.name: spec.constant for spec in model.inputs if spec.constant is not None}
+    if not constants:
+        return ""
+    names = [spec.name for spec in model.inputs]
+    return f"\n\n# predict takes {names!r} as arrays, with these constants: {constants!r}\n"
 
 
 def _as_source(value: Any) -> str:

@@ -255,9 +255,7 @@ class Tune:
                 f"--budget {-(-needed_s // 60):.0f}m or more, and it will resume"
             )
         if lacked_time:
-            return (
-                "the budget ran out before a candidate that keeps its accuracy could be confirmed"
-            )
+            return "too little budget was left to confirm a candidate that keeps its accuracy"
         if not others:
             return "the settings that were given leave nothing to search"
         return "every other candidate failed, took too long or lost too much accuracy"

@@ -14,7 +14,10 @@ import pytest
 
 from spanbench.conf.source import Source
 from spanbench.models.fetch import fetch
+from spanbench.report.terminal.tuning import TuneDisplay
 from spanbench.workflows.run.environment import usable_cores
+from spanbench.workflows.tune import job
+from spanbench.workflows.tune.request import read_request
 from tests.support import COMMAND, held_out_digits, responses, result_in, wait_until
 from tests.workflows.tune.models import CALL_S, INPUT
 
@@ -101,6 +104,17 @@ def test_no_batch_is_recommended_that_the_accuracy_pass_cannot_fill(cli):
     assert max(int(e["settings"]["max_batch_size"]) for e in stored()["candidates"]) == 64
 
 
+@pytest.mark.full
+def test_the_lines_name_the_constants_and_the_command_names_the_real_interpreter(cli, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    fixed = "--constant", "scale=2.0", "--threads", "1", "--python", Path(sys.executable).name
+
+    assert cli("tune", model("scaled"), "--input", INPUT, *fixed, *QUICK).status == 0
+
+    assert stored()["run_flags"] == ["--python", sys.executable]
+    assert "# predict takes ['x', 'scale']" in Path("tuned/load_model.py").read_text()
+
+
 def test_a_search_that_measured_nothing_starts_again_with_other_settings(cli):
     assert cli("tune", model("missing"), "--input", INPUT, *QUICK).status == 2
     assert "different search" not in cli("tune", model("absent"), "--input", INPUT, *QUICK).error
@@ -142,6 +156,22 @@ def test_a_search_resumes_after_ctrl_c_and_is_then_only_shown(cli):
     assert not seen & {*after["baseline"]["final_ns"], *after["winner"]["final_ns"]}
     assert "finished earlier" in cli(*arguments).err
     assert stored() == after
+
+
+@pytest.mark.full
+def test_ctrl_c_after_the_verdict_keeps_it(monkeypatch):
+    def interrupt(_trials):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(job, "check_other_builds", interrupt)
+    given = {"inputs": INPUT, "threads": 1, "duration": 0.1, "trace_level": "none", "out": "tuned"}
+    search = job.Tune(read_request(model("quick_on_one_thread"), (), None, None, given))
+
+    with pytest.raises(KeyboardInterrupt), TuneDisplay() as display:
+        search.run(display, None)
+
+    assert stored()["status"] == "ok"
+    assert Path("tuned/best.toml").is_file()
 
 
 @pytest.mark.full
