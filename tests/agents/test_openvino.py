@@ -87,6 +87,7 @@ def test_an_ir_file_runs_and_half_precision_weights_are_not_called_float16(ov, w
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8-static"])
+@pytest.mark.slow
 def test_operators_fill_their_calls_in_order_and_the_costly_layer_leads(tmp_path, quantize):
     rng, ones = np.random.default_rng(0), np.ones(32, np.float32)
     nodes = [
@@ -113,6 +114,7 @@ def test_operators_fill_their_calls_in_order_and_the_costly_layer_leads(tmp_path
     assert times_ns == sorted(times_ns)
 
 
+@pytest.mark.slow
 def test_int8_is_saved_as_ir_that_openvino_runs_alike(ov):
     run, (pixels, labels) = (
         PreparedRun("digits-mlp", backend="openvino", quantize="int8-static"),
