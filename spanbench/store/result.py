@@ -39,7 +39,8 @@ _RULE_OF_OLD_REASON: dict[str, ValidityRule] = {
 class Setting(BaseModel):
     value: JsonValue
     source: str
-    """The value came from: flag, user.conf, manifest, model, rules, calibration or default."""
+    """The value came from: flag, user.conf, manifest, model, rules, calibration, search or
+    default."""
 
     @property
     def by_user(self) -> bool:

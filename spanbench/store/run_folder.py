@@ -155,6 +155,10 @@ def load(folder: str | os.PathLike[str]) -> Run:
                 f"{folder} is a comparison: see it with `spanbench compare {folder}`, "
                 f"or open one of its runs: {', '.join(runs)}"
             ) from None
+        if nested := next(Path(folder).glob(f"*/*/{layout.RESULT}"), None):
+            raise InputError(
+                f"{folder} is not a run folder, but holds several; give one, as {nested.parent}"
+            ) from None
         raise InputError(f"{folder} is not a run folder: {path}: {error.strerror}") from None
     return _parse(path, data, Run, FORMAT_VERSION, folder=Path(folder).absolute())
 

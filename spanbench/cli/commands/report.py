@@ -11,7 +11,7 @@ def report(
         list[Path],
         typer.Argument(
             metavar="RUN...",
-            help="Run folders, or one comparison or sweep folder.",
+            help="Run folders, or the folder of one comparison, sweep or search.",
             show_default=False,
         ),
     ],
