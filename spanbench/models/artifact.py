@@ -42,6 +42,8 @@ class Artifact:
     """These tell the user what was chosen or assumed while the model was read."""
     output_names: tuple[str, ...] = ()
     """A server's metadata lists these, in the order in which the outputs are used."""
+    memory_orders: tuple[tuple[int, ...], ...] = ()
+    """If the file fixes how its inputs lie in memory, this has each one's axes, outermost first."""
 
     @property
     def input_dtype(self) -> str | None:

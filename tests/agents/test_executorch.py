@@ -7,7 +7,7 @@ import pytest
 import spanbench
 from tests import model_files
 from tests.span_tree import Tree
-from tests.support import brief, held_out_digits, responses, saved_outputs
+from tests.support import brief, held_out_digits, responses, saved_outputs, write_images
 
 pytestmark = pytest.mark.slow
 TRACED = {"trace_level": "library", "trace_queries": 20}
@@ -74,3 +74,42 @@ def test_an_exported_program_and_a_range_of_lengths_are_lowered():
     Path("m.py").write_text("import torch\ndef make(): return torch.nn.Linear(3, 2)")
     run = spanbench.run("m.py:make", inputs="x:2-9x3:float32", **settings)
     assert len({output.shape for output in saved_outputs(run.folder).values()}) > 1
+
+
+CONVOLUTION = """
+import torch
+
+def make():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 2, 32), torch.nn.Flatten())
+"""
+
+
+@pytest.mark.full
+def test_images_that_are_transposed_in_memory_get_pytorchs_answers():
+    Path("m.py").write_text(CONVOLUTION)
+    write_images(Path("images"), 4)
+    settings = {"dataset": "folder", "data_dir": "images", "inputs": "x:3x32x32:float32"}
+    expected, found = (
+        saved_outputs(spanbench.run("m.py:make", backend=name, duration=0.1, **settings).folder)
+        for name in ("pytorch", "executorch")
+    )
+    np.testing.assert_allclose(found["sample0_output0"], expected["sample0_output0"], atol=1e-4)
+
+
+@pytest.mark.full
+def test_a_pte_file_that_was_exported_channels_last_gets_its_inputs_in_that_order():
+    import torch
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    model, x = torch.nn.Conv2d(3, 4, 3).eval(), torch.rand(1, 3, 8, 8)
+    graph = torch.export.export(model, (x.contiguous(memory_format=torch.channels_last),))
+    lowered = to_edge_transform_and_lower(graph, partitioner=[XnnpackPartitioner()])
+    Path("m.pte").write_bytes(lowered.to_executorch().buffer)
+    np.save("x.npy", x.numpy())
+
+    run = spanbench.run("m.pte", dataset="arrays", data_dir="x.npy", duration=0.1)
+
+    found = saved_outputs(run.folder)["sample0_output0"]
+    np.testing.assert_allclose(found, model(x).detach(), atol=1e-4)

@@ -92,7 +92,7 @@ def test_a_setting_declared_once_reaches_flags_keywords_sweeps_manifests_and_res
     probed = python("-c", PROBE, path=tmp_path / "copy")
     assert probed.returncode == 0, probed.stderr
     found = json.loads(probed.stdout)
-    assert found["commands"] == ["run", "compare", "sweep"]
+    assert found["commands"] == ["run", "compare", "sweep", "tune"]
     assert (found["last keyword"], found["documented"]) == ("spin_count", True)
     assert all(re.search(r"--spin-count.*-4", refusal) for refusal in found["refusals"])
     assert found["cells"] == [[1, 2], [3, 4], [5, 5]]

@@ -59,7 +59,7 @@ class Drawn:
             self.settings["constants"] = {"k": constant}
         self.names = [each.split()[-1] for each in declared]
         self.declared = ", ".join(declared)
-        self.scenario = draw.choice(list(Scenario))
+        self.scenario = draw.choice([each for each in Scenario if each is each.in_loadgen])
         self.settings |= {"scenario": self.scenario, "max_batch_size": draw.randint(1, 7)}
         self.settings["options"] = {"padding": is_ragged and draw.random() < 0.5}
         output = f"float[{self._written(own, self.axis, batch, ',')}] y"

@@ -43,7 +43,7 @@ def test_gptjs_ten_minutes_are_a_pass_over_all_of_its_articles():
 def test_the_estimate_under_equal_issue_counts_the_samples_that_loadgen_sends(scenario, loaded):
     rate = 10_000
     calibration = Calibration(1e9 / rate, rate, server_qps=rate, server_bound_ns=10**9)
-    flags = {"rules": "mlperf", "scenario": scenario, "duration": 0.005}
+    flags = {"rules": "mlperf", "scenario": scenario, "duration": 0.001}
     plan, sent = sized("3d-unet", loaded, calibration, **flags), []
 
     def issue(ids, indices):

@@ -15,7 +15,7 @@ class ExecuTorchAgent:
     device = "cpu"
 
     def __init__(self, request: ModelRequest) -> None:
-        self._path = path = Path(request.model.path)
+        self._model, path = request.model, Path(request.model.path)
         require_cpu(request.device, "executorch")
         if request.workers > 1:
             raise InputError(
@@ -26,14 +26,14 @@ class ExecuTorchAgent:
             raise InputError(f"--option delegate: {path} is lowered already; drop the option")
         portable_lib._unsafe_reset_threadpool(request.threads)
         self.dtype = request.model.dtype
-        self._program = LoadedProgram(path)
+        self._program = LoadedProgram(request.model)
         self.predict = self._program.predict
 
     def planned_memory_bytes(self) -> int:
         # The first entry is reserved for the constants, which are not activations.
-        return int(sum(execution_plan(self._path).non_const_buffer_sizes[1:]))
+        return int(sum(execution_plan(Path(self._model.path)).non_const_buffer_sizes[1:]))
 
     def operator_profiler(self, scratch: Path) -> OperatorProfiler:
         from spanbench.agents.executorch.operators import EtDumpProfiler
 
-        return EtDumpProfiler(self._path, scratch)
+        return EtDumpProfiler(self._model, scratch)

@@ -18,7 +18,7 @@ from spanbench.models.conversion import Conversion
 from spanbench.store.cache import cached_folder, fingerprint
 
 _FILE_NAME = "model.pte"
-_EXPORT_VERSION = 1
+_EXPORT_VERSION = 2
 
 
 def export_program(artifact: Artifact, conversion: Conversion) -> Artifact:

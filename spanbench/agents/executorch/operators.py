@@ -15,6 +15,7 @@ from spanbench.agents.base import LevelUnavailableError, Predict
 from spanbench.agents.executorch.program import LoadedProgram
 from spanbench.agents.executorch.reader import layers_file
 from spanbench.datasets.base import Array
+from spanbench.models.artifact import Artifact
 from spanbench.tracer.clocks import offset_within_calls_ns, wall_clock_offset_ns
 from spanbench.tracer.operators import Capture, Operator
 from spanbench.tracer.recording import HAS_BODY, Attributes
@@ -33,8 +34,9 @@ class _Call(NamedTuple):
 class EtDumpProfiler:
     """Loads a second copy of the program, as event tracing can be turned on only at loading."""
 
-    def __init__(self, path: Path, scratch: Path) -> None:
-        self._loaded = LoadedProgram(path, enable_etdump=True, debug_buffer_size=0)
+    def __init__(self, model: Artifact, scratch: Path) -> None:
+        path = Path(model.path)
+        self._loaded = LoadedProgram(model, enable_etdump=True, debug_buffer_size=0)
         self._dump_path = scratch / "etdump"
         self._calls: list[_Call] = []
         self._layers: dict[str, list[str]] = {}

@@ -37,7 +37,7 @@ def read_program(unread: Artifact) -> Artifact:
     """
     plan = execution_plan(Path(unread.path))
     bounds: dict[str, int] = {}
-    found, batch_bounds = [], []
+    found, batch_bounds, orders = [], [], []
     for number, tensor in enumerate(plan.values[index].val for index in plan.inputs):
         name = f"input_{number}"
         if not hasattr(tensor, "sizes"):
@@ -49,12 +49,14 @@ def read_program(unread: Artifact) -> Artifact:
             batch_bounds.append(tensor.sizes[0])
             shape = tuple(axes)
         found.append(BatchedInput(name, shape, _dtype(tensor)))
+        orders.append(tuple(tensor.dim_order))
     artifact = with_signature(unread, found, dtype=None)
     return replace(
         artifact,
         default_lengths=bounds,
         max_batch_size=min(batch_bounds, default=None),
         dtype=_weights_dtype(plan),
+        memory_orders=tuple(orders) if any(list(each) != sorted(each) for each in orders) else (),
     )
 
 

@@ -58,7 +58,9 @@ def exportable(
         model.to(getattr(torch, dtype))
     wrapper = _TensorsInAndOut(model, artifact)
     batch = [np.stack([array] * batch_size) for array in sample]
-    example = tuple(from_host(array).clone() for array in model_inputs(artifact.inputs, batch))
+    # An export keeps its example's memory order, and a data set's image is often a transposed view.
+    arrays = (np.array(array, order="C") for array in model_inputs(artifact.inputs, batch))
+    example = tuple(map(from_host, arrays))
     # This call uses one thread, so that the outputs in the key do not depend on --threads.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

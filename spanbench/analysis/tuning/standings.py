@@ -113,17 +113,22 @@ def entrants(tuning: Tuning) -> list[Tried]:
 def likely_loser(tuning: Tuning) -> tuple[Tried, Tried] | None:
     """Return a candidate that should have been faster, after the one that it lost to.
 
-    That is the precision or option that most slowed its own backend. If none did, it is the
-    runner-up among the builds.
+    That is the precision or option that most slowed its own backend, the winner's or the baseline's
+    before any other. If none did, it is the runner-up among the builds.
     """
     timed = [each for each in tuning.candidates if each.status == "ok" and each.time_ns]
     builds = list(best_of_each_build(timed))
     plain = {each.build["backend"]: each for each in builds if len(each.build) == 1}
     pairs = [(plain[e.build["backend"]], e) for e in builds if e.build["backend"] in plain]
     slowed = [pair for pair in pairs if _time_ns(pair[1]) > _CLEARLY_SLOWER * _time_ns(pair[0])]
-    if slowed:
-        return max(slowed, key=lambda pair: _time_ns(pair[1]) / _time_ns(pair[0]))
     best, baseline = tuning.winner or tuning.candidates[0], tuning.candidates[0]
+
+    def interest(pair: tuple[Tried, Tried]) -> tuple[bool, float]:
+        is_in_use = pair[0].build["backend"] in (best.build["backend"], baseline.build["backend"])
+        return is_in_use, _time_ns(pair[1]) / _time_ns(pair[0])
+
+    if slowed:
+        return max(slowed, key=interest)
     others = [each for each in builds if each.build not in (best.build, baseline.build)]
     slower = (each for each in others if _time_ns(each) > _CLEARLY_SLOWER * _time_ns(best))
     return next(((best, each) for each in slower), None)

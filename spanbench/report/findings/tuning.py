@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from spanbench.analysis.comparison.block_differences import OUTSIDE
 from spanbench.analysis.tuning import standings
 from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.report.units import counted, duration_ns, rough_duration, significant
@@ -135,7 +136,7 @@ def _too_few_samples(tuning: Tuning, accuracy: KeptAccuracy) -> Iterator[str]:
     wanted, samples = tuning.min_accuracy, counted(accuracy.samples, "sample")
     fix = "Use more data"
     if tuning.accuracy_samples and tuning.accuracy_samples < tuning.available_samples:
-        fix = "A larger --budget would check more of the data"
+        fix = "Check more of the data, with a larger --budget,"
     if accuracy.low is None or accuracy.high is None:
         if accuracy.samples < _ENOUGH_WITH_NO_INTERVAL:
             yield (
@@ -208,8 +209,9 @@ def explanation_text(explanation: Explanation) -> str:
         before, after = (
             block.times_ns[n] or 0 for n in (explanation.reference, explanation.candidate)
         )
+        where = "outside the layers" if block.path == OUTSIDE else f"in {block.path}"
         sentences.append(
-            f"The largest change is in {block.path}, from {duration_ns(before)} to "
+            f"The largest change is {where}, from {duration_ns(before)} to "
             f"{duration_ns(after)} a sample."
         )
     for name, operators in explanation.operators.items():
