@@ -19,12 +19,11 @@ def within_2_percent_or_1_ms(expected_ms):
     return pytest.approx(expected_ms * 1e6, rel=0.02, abs=1e6)
 
 
+@pytest.mark.full
 @pytest.mark.alone
-@pytest.mark.parametrize(
-    ("streams", "first_token_ms", "per_token_ms", "tokens"),
-    [pytest.param(1, 50, 10, 8, marks=pytest.mark.full), (256, 200, 50, 12)],
-)
-def test_token_times_are_the_servers_delays(cli, streams, first_token_ms, per_token_ms, tokens):
+@pytest.mark.parametrize("streams", [1, 256])
+def test_token_times_are_the_servers_delays(cli, streams):
+    first_token_ms, per_token_ms, tokens = 200, 50, 12
     with mock_server(first_token_ms=first_token_ms, per_token_ms=per_token_ms) as mock:
         flags = f"--concurrency {streams} --output-tokens {tokens} --duration 2"
         done, result = run(cli, mock.openai, flags)

@@ -14,6 +14,7 @@ from spanbench.errors import RunError
 from spanbench.harness.passes.roof import measure_roof
 from spanbench.harness.protocol.roof import RoofJob, RoofReading
 from spanbench.harness.supervisor.process import Supervisor
+from spanbench.store.result import Setting
 from spanbench.workflows.run import roof
 from tests.analysis.traces import op, predict, stored
 from tests.support import shortest_run
@@ -32,11 +33,12 @@ def machine(tmp_path, monkeypatch, empty_cache):
             raise RunError("out of memory")
         return RoofReading(dict.fromkeys(job.dtypes, state.speed), [(1000, state.speed)])
 
-    def add_roof(dtype="float32", threads=1, level="library"):
+    def add_roof(dtype="float32", threads=1, level="library", backend="numpy"):
         state.runs += 1
         work = op("mm", 0, 9, op_bytes=8, op_flops=8, op_dtype=dtype)
         run = stored(tmp_path / str(state.runs), predict(0, 9, work), level=level)
         run.environment.cpu_count = 8
+        run.config["backend"] = Setting(value=backend, source="flag")
         listener = SimpleNamespace(note=state.notes.append)
         roof.add_roof(run, Supervisor(tmp_path, tmp_path, listener, threads, 1, 1), run.folder)
         return run.roof and (run.roof.flops_per_s[dtype], run.roof.busy)
@@ -58,6 +60,13 @@ def test_the_roof_is_measured_once_for_each_type_and_thread_count(machine):
         (("float32", "int8"), 1),
         (("float32",), 2),
     ]
+
+
+def test_a_backend_with_faster_products_raises_the_roof_for_all(machine):
+    machine.roof()
+    machine.speed = 2.0
+    assert machine.roof(backend="onnxruntime") == machine.roof() == (2, False)
+    assert len(machine.jobs) == 2
 
 
 def test_a_reading_from_a_busy_machine_lasts_only_while_it_is_busy(machine):

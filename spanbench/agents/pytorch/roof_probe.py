@@ -19,6 +19,10 @@ class PyTorchProbe:
         left = torch.ones(side, side, dtype=kind, device=self._device)
         # A linear layer's weight is transposed too, and integer kernels are fastest that way.
         right = left.clone().T
+        if (dtype, self._device.type) == ("float32", "cpu"):
+            # A 1x1 convolution is the same product in oneDNN, which can be twice as fast as BLAS.
+            image, filters = left.view(1, side, side // 16, 16), left.view(side, side, 1, 1)
+            return lambda: torch.conv2d(image, filters), 2 * side**3
 
         def multiply() -> object:
             torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")

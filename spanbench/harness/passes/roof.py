@@ -1,7 +1,7 @@
 """Measure a device's peak FLOP/s and bandwidth, as the best of many short timings.
 
-On a CPU, NumPy measures what it can, because it starts quickly and gives every backend one roof.
-Other types and devices are measured through the backend.
+On a CPU, both NumPy and the backend multiply, and the faster counts. Either can be built without
+the CPU's widest instructions, which halves its peak.
 """
 
 import traceback
@@ -26,7 +26,8 @@ _NUMPY_DTYPES = ("float32", "float64")
 _SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
 _LONG_PRODUCT_S = 0.008
 """Matrices stop growing once a product takes this long. A longer one is more often interrupted."""
-_PRODUCT_S, _STREAM_S = 0.06, 0.005
+_PRODUCT_S, _STREAM_S = 0.15, 0.005
+"""The previous thread pool still spins for a while, so each product needs time after that."""
 _ROUNDS = 2
 """A shared machine's speed changes from moment to moment, so the measurements take turns."""
 _MIB = 1 << 20
@@ -37,16 +38,15 @@ def measure_roof(job: RoofJob, connection: SupervisorConnection) -> RoofReading:
     connection.begin(Phase("measuring the machine's limits"))
     on_cpu = job.device == "cpu"
     largest_bytes = _beyond_the_caches(job.threads) if on_cpu else 512 * _MIB
-    by_backend = [dtype for dtype in job.dtypes if not (on_cpu and dtype in _NUMPY_DTYPES)]
-    make_probe = get_backend(job.backend).roof_probe if by_backend else None
+    make_probe = get_backend(job.backend).roof_probe
     own = make_probe(job.device, job.threads) if make_probe else None
     general = _NumPyProbe(job.threads, largest_bytes) if on_cpu else own
     if general is None:
         return RoofReading({}, [])
     products: dict[str, list[Workload]] = {}
     for dtype in job.dtypes:
-        if probe := own if dtype in by_backend else general:
-            products[dtype] = _products(probe, dtype)
+        probes = [own, general] if on_cpu and dtype in _NUMPY_DTYPES else [own]
+        products[dtype] = [each for probe in probes if probe for each in _products(probe, dtype)]
     sizes = [largest_bytes >> shift for shift in (12, 10, 8, 6, 4, 3, 2, 1, 0)]
     flops_per_s = {dtype: 0.0 for dtype, workloads in products.items() if workloads}
     bytes_per_s = dict.fromkeys(sizes, 0.0)

@@ -1,5 +1,6 @@
 """The page of a search."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from spanbench.report.html.page import Block, Facts, Page, Paragraph, Section
 from spanbench.report.tables.tuning import blocks_table, candidates_table, operators_table
 from spanbench.report.units import setting_text
 from spanbench.report.wording import Notice
-from spanbench.store.tuning import AGREEMENT, Explanation, Tried, Tuning, load_tuning
+from spanbench.store.tuning import AGREEMENT, Explanation, KeptAccuracy, Tried, Tuning, load_tuning
 
 _MARKERS = {
     "winner": (GOOD, "star", 18),
@@ -31,7 +32,8 @@ _MARKERS = {
     "loses accuracy": (BAD, "diamond", 10),
     "not checked": (NEUTRAL, "triangle-up", 10),
 }
-_LEAST_RANGE_PERCENT = 4
+_SHOWN_BELOW_PERCENT = 3
+_TICKS = 6
 
 
 def tuning_page(folder: Path) -> Page:
@@ -79,9 +81,7 @@ def _accuracy_against_speed(tuning: Tuning) -> Chart:
     ]
     if not points:
         return Chart("", [])
-    known = [100 * tuning.min_accuracy, 100, *(100 * found.kept for *_, found in points if found)]
-    margin = max(_LEAST_RANGE_PERCENT, max(known) - min(known)) / 8
-    unchecked_at = min(known) - 2 * margin
+    scale = _AccuracyScale(tuning.min_accuracy, [found for *_, found in points])
     traces = []
     for group, (colour, symbol, size) in _MARKERS.items():
         members = [point for point in points if _group(tuning, point[0]) == group]
@@ -91,11 +91,14 @@ def _accuracy_against_speed(tuning: Tuning) -> Chart:
                 "mode": "markers",
                 "name": group,
                 "x": [speedup for _, speedup, _ in members],
-                "y": [100 * found.kept if found else unchecked_at for *_, found in members],
+                "y": [scale.place(found) for *_, found in members],
                 "marker": {
                     "color": colour,
                     "size": size,
-                    "symbol": [symbol + ("" if each.accuracy else "-open") for each, *_ in members],
+                    "symbol": [
+                        symbol + "-open" * bool(found and not each.accuracy)
+                        for each, _, found in members
+                    ],
                 },
                 "customdata": [
                     [each.name, words.kept_text(found) if found else "not checked"]
@@ -111,20 +114,38 @@ def _accuracy_against_speed(tuning: Tuning) -> Chart:
     note += "backend and precision with other threads or batches."
     layout: dict[str, Any] = {
         "xaxis": log_axis("speed-up over the baseline", [speedup for _, speedup, _ in points]),
-        "yaxis": axis(title, range=[min(known) - margin, max(known) + margin]),
+        "yaxis": scale.axis(title),
         "shapes": [reference_line("y", 100 * tuning.min_accuracy, NEUTRAL)],
     }
-    if not all(found for *_, found in points):
-        # These have a band of their own below the scale, so that none reads as a low score.
-        ticks = [known[0]]
-        for value in (100, round(min(known), 1), round(max(known), 1)):
-            ticks += [value] * all(abs(value - tick) > margin for tick in ticks)
-        layout["yaxis"] |= {
-            "range": [unchecked_at - margin, max(known) + margin],
-            "tickvals": [unchecked_at, *ticks],
-            "ticktext": ["not\nchecked", *(f"{tick:g}" for tick in ticks)],
-        }
     return Chart("Accuracy against speed", traces, layout, note, height_px=420)
+
+
+class _AccuracyScale:
+    """A scale around the minimum, above a band for far lower scores and one for unknown ones.
+
+    On a plain scale, one broken candidate would squeeze all the others onto one line.
+    """
+
+    def __init__(self, minimum: float, checks: list[KeptAccuracy | None]) -> None:
+        self._floor = math.floor(100 * minimum) - _SHOWN_BELOW_PERCENT
+        top = math.ceil(max(100, *(100 * each.kept for each in checks if each), 0))
+        self._step = math.ceil((top - self._floor) / _TICKS)
+        self._labels = {at: str(at) for at in range(self._floor, top + self._step, self._step)}
+        for each in checks:
+            if (at := self.place(each)) < self._floor:
+                self._labels[round(at)] = f"under {self._floor}" if each else "not checked"
+
+    def place(self, check: KeptAccuracy | None) -> float:
+        if check and 100 * check.kept >= self._floor:
+            return 100 * check.kept
+        return self._floor - self._step * (1 if check else 2)
+
+    def axis(self, title: str) -> dict[str, Any]:
+        ticks = sorted(self._labels)
+        extent = [ticks[0] - self._step / 2, ticks[-1] + self._step / 2]
+        return axis(
+            title, range=extent, tickvals=ticks, ticktext=[self._labels[at] for at in ticks]
+        )
 
 
 def _group(tuning: Tuning, candidate: Tried) -> str:

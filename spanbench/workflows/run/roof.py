@@ -37,6 +37,8 @@ class _Cached(BaseModel):
     roof: Roof
     quiet_readings: int
     measured_at_s: float
+    backends: set[str]
+    """Each backend measures once, because its products may be the fastest."""
 
 
 def add_roof(result: Result, supervisor: Supervisor, folder: Path) -> None:
@@ -48,13 +50,11 @@ def add_roof(result: Result, supervisor: Supervisor, folder: Path) -> None:
     device, machine = str(setting(result, "device") or "cpu"), result.environment
     threads = min(supervisor.threads, machine.cpu_count or 1) if device == "cpu" else 1
     job = RoofJob(setting(result, "backend"), device, threads, tuple(sorted({"float32", *dtypes})))
-    # NumPy measures float32 on a CPU, whatever the backend is.
-    measurer = None if (device, job.dtypes) == ("cpu", ("float32",)) else job.backend
     hardware = (machine.host, machine.cpu, machine.cpu_count, machine.gpu, device)
-    key = fingerprint(hardware, threads, job.dtypes, measurer)
+    key = fingerprint(hardware, threads, job.dtypes)
     path = cache_folder() / MODELS / f"roof-{key[:16]}" / "roof.json"
     cached = _read(path)
-    if cached is None or _is_due(cached, threads):
+    if cached is None or job.backend not in cached.backends or _is_due(cached, threads):
         try:
             cached = _measure(job, replace(supervisor, threads=threads), cached)
         except SpanbenchError as error:
@@ -84,7 +84,10 @@ def _measure(job: RoofJob, supervisor: Supervisor, earlier: _Cached | None) -> _
         bytes_per_s = _best(bytes_per_s, earlier.roof.bytes_per_s)
         quiet_readings += earlier.quiet_readings
     roof = Roof(flops_per_s=flops_per_s, bytes_per_s=bytes_per_s, busy=not quiet_readings)
-    return _Cached(roof=roof, quiet_readings=quiet_readings, measured_at_s=time.time())
+    backends = {job.backend, *(earlier.backends if earlier else ())}
+    return _Cached(
+        roof=roof, quiet_readings=quiet_readings, measured_at_s=time.time(), backends=backends
+    )
 
 
 def _best(new: Mapping[_Key, float], old: Mapping[_Key, float]) -> dict[_Key, float]:

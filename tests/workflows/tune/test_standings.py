@@ -146,7 +146,9 @@ def test_the_page_draws_every_timed_candidate_and_keeps_text_as_text(open_page, 
 
     drawn = {each["name"]: (each["x"], each["y"]) for each in page.traces("Accuracy against speed")}
     assert drawn["winner"] == ([5], [99.5])
-    assert drawn["loses accuracy"] == ([10], [80])
+    assert drawn["loses accuracy"][0] == [10]
+    assert drawn["not checked"][1][0] < drawn["loses accuracy"][1][0] < 96
+    assert "under 96" in page.text
     assert drawn["not checked"][0] == [0.25]
     assert f"{name} is 5.00 times as fast as base" in page.text
     assert "<b>no</b>" in page.text
