@@ -27,7 +27,7 @@ _GRID = (
 def tune_controls() -> list[Row]:
     """tune, candidates that are all the same (A/A)"""
     flags = ["--input", "x:8:float32", "--count", "64", "--duration", "0.05"]
-    flags += ["--budget", "20s", "--trace-level", "none"]
+    flags += ["--budget", "1m", "--trace-level", "none"]
     searches = [_tune(f"{_SAME}:same_on_any_threads", *flags) for _ in range(CONTROLS)]
     # A search that confirmed nothing could not have claimed a false win.
     ratios = [each["speedup"]["ratio"] for each in searches if each["speedup"]]
