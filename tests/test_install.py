@@ -26,6 +26,7 @@ CASES = [
             itertools.product(("onnxruntime", "tensorflow", "jax"), PYTHONS)
         )
     ),
+    ("openvino", "wheel", "3.13"),
     # These are the largest downloads, so they are installed on one Python only.
     *itertools.product(TORCH_EXTRAS, SOURCES, ["3.11"]),
 ]
