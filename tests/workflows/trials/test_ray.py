@@ -134,4 +134,4 @@ def test_a_search_runs_its_first_trials_on_the_cluster(folder, seen):
     assert seen["tuned"] == 0, (folder / "tuned.err").read_text()
     tuning = json.loads((folder / "tuned/tuning.json").read_text())
     assert all(each["node"].endswith(seen["nodes"]["head"]) for each in tuning["candidates"])
-    assert tuning["winner"]["settings"]["threads"] == "1"
+    assert tuning["finalist"] == "numpy threads=1"

@@ -131,6 +131,7 @@ def test_a_lucky_trial_in_the_search_makes_no_claim(cli):
 
 
 @pytest.mark.full
+@pytest.mark.alone
 def test_a_search_resumes_after_ctrl_c_and_is_then_only_shown(cli):
     arguments = ["tune", model("quick_on_one_thread"), "--input", INPUT, *QUICK]
     search = subprocess.Popen([COMMAND, *arguments], stdout=subprocess.PIPE, text=True)
@@ -159,6 +160,7 @@ def test_a_search_resumes_after_ctrl_c_and_is_then_only_shown(cli):
 
 
 @pytest.mark.full
+@pytest.mark.alone
 def test_ctrl_c_after_the_verdict_keeps_it(monkeypatch):
     def interrupt(_trials):
         raise KeyboardInterrupt
@@ -195,20 +197,23 @@ def test_a_candidate_that_hangs_is_stopped_within_the_budget(cli):
 
 
 @pytest.mark.full
+@pytest.mark.alone
 def test_in_server_the_winner_has_the_higher_peak(cli):
     load = "--scenario", "Server", "--max-latency-ms", "200", "--max-batch-size", "1"
     quick = "--workers", "1", "--budget", "5m", *QUICK[2:]
 
-    assert cli("tune", model("quick_on_one_thread"), "--input", INPUT, *load, *quick).status == 0
+    done = cli("tune", model("quick_enough_for_server"), "--input", INPUT, *load, *quick)
 
+    assert done.status == 0, done.err
     tuning, best = stored(), tomllib.loads(Path("tuned/best.toml").read_text())
     assert tuning["winner"]["settings"]["threads"] == "1"
     # No rate above the inverse of the time of a call can be kept up.
-    assert 1 / (CALL_S / 2) < best["qps"] <= 1.05 / (CALL_S / 8)
+    assert 1 / (CALL_S / 8) < best["qps"] <= 1.05 / (CALL_S / 32)
     assert (best["scenario"], best["max_latency_ms"]) == ("Server", 200)
 
 
 @pytest.mark.full
+@pytest.mark.alone
 def test_a_converted_winner_is_explained_and_its_printed_lines_give_its_answers(cli):
     backends = "--backend", "pytorch", "--backend", "onnxruntime"
     fixed = "--threads", "1", "--option", "weights=weights.safetensors", "--dtype", "float32"
