@@ -134,7 +134,7 @@ def test_every_stall_of_a_long_pass_is_kept_beside_the_uniform_sample(tmp_path):
     stalled = np.sort(numbers[everything.name.among("stall")])
     assert set(np.diff(stalled)) == {1000}
     assert (stalled[0] < 1000, stalled[-1] >= run.trace.queries - 1000) == (True, True)
-    assert "2,000 of" in views.table("block").source
+    assert "2,000 of" in views.table("stage").source
 
 
 def test_the_stages_of_a_sampled_offline_query_add_up_without_a_false_wait(tmp_path):

@@ -17,6 +17,11 @@ def _table(tree: SpanTree, request: ViewRequest) -> Table:
         frames = wider
     chosen &= tree.nearest(frames) != NO_PARENT
     if not chosen.any():
+        if request.open_with_slowest().is_kind("block").sum() > tree.is_kind("block").sum():
+            raise ViewUnavailableError(
+                "this run has blocks only in its slowest queries, which are not part of the "
+                "uniform sample; use --by tail"
+            )
         # A graph's blocks are derived from its operators, so they need a deeper trace.
         graph = trace_traits(tree.result).blocks_from_operators
         level = TraceLevel.FRAMEWORK if graph else TraceLevel.MODEL

@@ -8,7 +8,7 @@ import pytest
 import requests
 
 import spanbench
-from tests.support import real_data, shortest_run
+from tests.support import full_except, real_data, shortest_run
 from tests.tracer.export.readers import (
     PROBLEMS_QUERY,
     check_jaeger_reads,
@@ -97,7 +97,8 @@ def viewer():
         yield running
 
 
-@pytest.mark.parametrize("protocol", ["otlp-http", "otlp-grpc"])
+# otel-tui has crashed on a busy machine while it received spans over gRPC.
+@pytest.mark.parametrize("protocol", full_except(["otlp-http", "otlp-grpc"], "otlp-http"))
 def test_the_collectors_receiver_takes_our_spans_or_says_why_not(
     cli, traced, viewer, protocol, monkeypatch
 ):
