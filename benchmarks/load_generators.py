@@ -20,6 +20,8 @@ class Load:
     input_tokens: int
     output_tokens: int
     duration_s: int
+    keeps_connections: bool = True
+    """llama-server closes a connection after each stream, and AIPerf fails if it reuses one."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ def aiperf(load: Load) -> Figures:
         f"--isl {load.input_tokens} --osl {load.output_tokens} --extra-inputs ignore_eos:true "
         f"--use-server-token-count --benchmark-duration {load.duration_s} "
         f"--random-seed {_new_seed()} --export-level summary --artifact-dir . --ui none "
+        f"--connection-reuse-strategy {'pooled' if load.keeps_connections else 'never'} "
         # These two would poll other ports.
         "--no-gpu-telemetry --no-server-metrics"
     )

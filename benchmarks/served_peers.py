@@ -30,7 +30,7 @@ AGREEMENT = {
 def served_agreement() -> list[Row]:
     """SmolLM2-135M on llama-server, one stream, 64 tokens in and 16 out: each tool's figures"""
     with llama_server(slots=1) as address:
-        measured = _measure(Load(address, "smol", 1, 64, 16, duration_s=5))
+        measured = _measure(Load(address, "smol", 1, 64, 16, duration_s=5, keeps_connections=False))
     return [
         replace(row, name=f"{label}: {row.name}")
         for figure, (label, form) in AGREEMENT.items()
