@@ -107,6 +107,7 @@ def test_torch_compile_with_cuda_graphs_answers_rightly(cpu_answers):
         "digits-mlp", options=options, mode="both", max_batch_size=2, **brief("Server")
     )
     assert (run.status, run.performance.compilations) == ("ok", 0)
+    assert run.config["device"].value == "cuda:0"
     assert {index: answer[0] for index, answer in responses(run.folder)} == cpu_answers
 
 
