@@ -22,9 +22,9 @@ from spanbench.store.tables import read_columns
 ROUNDS = 6
 BOUND_MS = 10
 PROBE_S = 1
-SEARCHED_QPS = (25_000, 800_000)
+SEARCHED_QPS = (50_000, 1_600_000)
 PRECISION = 1.06
-OURS = "spanbench"
+OURS, ONE_BY_ONE = "spanbench", "bare callback, without coalescing"
 TARGET_SHARE = 0.5
 
 STEADY_S, STEADY_QPS = 600, 2000
@@ -35,6 +35,7 @@ MOST_GROWTH_BYTES = 2e6
 def server_peak() -> list[Row]:
     """Server at a 10 ms bound, a model that does nothing: the highest VALID rate"""
     probes = {BARE: _bare_is_valid, CONTROL: _bare_is_valid, OURS: _ours_is_valid}
+    probes[ONE_BY_ONE] = partial(_bare_is_valid, coalesces=False)
     rounds = Rounds({name: partial(_peak_qps, each) for name, each in probes.items()}, ROUNDS)
     rows = rounds.rows(BARE, lambda qps: f"{qps:,.0f} /s", [OURS], at_least=TARGET_SHARE)
     return [*rows, *profile(round(TARGET_SHARE * rounds.median(BARE)))]
@@ -101,8 +102,10 @@ def _settings(qps: float, duration_s: int) -> dict[str, float]:
     }
 
 
-def _bare_is_valid(qps: float) -> bool:
-    return run_bare("Server", **_settings(qps, PROBE_S))["result_validity"] == "VALID"
+def _bare_is_valid(qps: float, coalesces: bool = True) -> bool:
+    """By default, the baseline gets the same setting of LoadGen as spanbench uses."""
+    log = run_bare("Server", server_coalesce_queries=coalesces, **_settings(qps, PROBE_S))
+    return log["result_validity"] == "VALID"
 
 
 def _ours_is_valid(qps: float) -> bool:

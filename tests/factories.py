@@ -32,6 +32,17 @@ def identity():
     return lambda x: x
 
 
+def holds_the_interpreter_lock():
+    # Unlike CDLL, PyDLL keeps the lock during a call.
+    sleep_us = ctypes.PyDLL(None).usleep
+
+    def model(x):
+        sleep_us(10_000)
+        return x
+
+    return model
+
+
 def first_ten():
     return lambda x: x[:, :10]
 

@@ -90,6 +90,14 @@ def test_server_batches_across_queries_off_loadgens_thread(calls):
     assert run.performance.mean_batch_size > 2
 
 
+@pytest.mark.alone
+def test_a_model_that_holds_the_interpreter_lock_does_not_delay_servers_arrivals():
+    settings = brief("Server") | {"qps": 2000, "max_batch_size": 32}
+    run = spanbench.run(factory("holds_the_interpreter_lock"), inputs="x:4:float32", **settings)
+    # About 20 queries fall due during each call of 10 ms.
+    assert run.performance.mean_batch_size > 16.5
+
+
 def test_server_waits_for_a_fuller_batch_only_when_told_to():
     run = spanbench.run(
         factory("identity"), inputs="x:4:float32", max_batch_delay_ms=30_000, **brief("Server")

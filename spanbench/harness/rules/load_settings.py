@@ -74,6 +74,10 @@ def resolve_rules(
         loadgen.set("rules", min_duration_ms=QUICK_DURATION_MS, min_query_count=1)
         if scenario is Scenario.SERVER:
             loadgen.set("calibration", server_target_latency_ns=None)
+    if scenario is Scenario.SERVER:
+        # Otherwise LoadGen hands over one query each time that it gets the interpreter lock, so a
+        # model that holds the lock delays the arrivals. Each query keeps its scheduled time.
+        loadgen.set("default", server_coalesce_queries=True)
     if scenario is Scenario.SERVER and not loadgen.values["use_token_latencies"]:
         # Otherwise LoadGen's 100 ms would apply. `sizing` sets these to the whole query's bound.
         loadgen.set("calibration", **dict.fromkeys(TOKEN_BOUNDS if generates else ()))

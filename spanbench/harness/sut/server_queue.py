@@ -42,7 +42,7 @@ class ServerQueue:
                 if len(ids) == 1:
                     add((ids[0], indices[0], now()))
                 else:
-                    # LoadGen sends several queries at once if `coalesce_queries` is set.
+                    # LoadGen sends all the queries that are due at once.
                     issued_ns = now()
                     add(
                         [n for query in zip(ids, indices, strict=True) for n in (*query, issued_ns)]

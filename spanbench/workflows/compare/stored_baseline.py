@@ -20,7 +20,10 @@ _NOT_REPEATED = ("model", "trust_code", *names_with(Role.NOT_REPLAYED))
 _REPEATED_AS_RESOLVED = ("scenario", "mode", "rules", "dataset", "data_dir", "device", "threads")
 _LOAD = {*settings_of("compare").keys() - settings_of("profile"), "count"}
 """These describe the work and not the model, so they are repeated even from a manifest."""
-_SERVER_LOAD = ("server_target_qps", "server_target_latency_ns", "ttft_latency", "tpot_latency")
+_SERVER_LOAD = (
+    *("server_target_qps", "server_coalesce_queries"),
+    *("server_target_latency_ns", "ttft_latency", "tpot_latency"),
+)
 
 
 def repeated_settings(

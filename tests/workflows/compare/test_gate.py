@@ -245,6 +245,7 @@ def test_a_failed_check_outranks_an_undecided_one_in_the_exit_status(cli):
 
 def test_a_new_model_gets_the_stored_load_but_not_the_old_models_weights_or_trust():
     load = {"loadgen.server_target_qps": 40, "loadgen.server_target_latency_ns": 7_000_000}
+    load["loadgen.server_coalesce_queries"] = False
     folder = stored_run("old", STEADY, "calibration", scenario="Server", qps=40, **load)
     run = spanbench.load(folder)
     for name, value in {"options": {"weights": "old.pt"}, "trust_code": True, "workers": 2}.items():
@@ -255,6 +256,7 @@ def test_a_new_model_gets_the_stored_load_but_not_the_old_models_weights_or_trus
     assert (settings.options, settings.trust_code) == ({}, False)
     assert (settings.workers, settings.threads, settings.count) == (2, 1, 8)
     assert (values["server_target_qps"], values["server_target_latency_ns"]) == (40, 7_000_000)
+    assert values["server_coalesce_queries"] is False
 
 
 @pytest.mark.full
