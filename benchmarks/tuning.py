@@ -20,7 +20,8 @@ _SAME = Path(__file__).with_name("models.py")
 _GRID = (
     "quantize=none,int8-dynamic,int8-static",
     "threads=1,2",
-    "max_batch_size=1,2,4,8,16,32,64,128,256,512,1024",
+    # The search tries no batch above the 328 samples whose accuracy it can check.
+    "max_batch_size=1,2,4,8,16,32,64,128,256",
 )
 
 

@@ -22,6 +22,7 @@ ANSWERS = "accuracy/scores.json"
 AGREEMENT = "agreement"
 LOAD_KEYS = ("threads", "workers", "max_batch_size")
 """These settings spread the work. The others make up a candidate's build."""
+MAX_BATCH_SIZE = 1024
 
 
 class Scores(BaseModel):
@@ -86,6 +87,10 @@ class Tried(BaseModel):
     def build(self) -> dict[str, str]:
         """Its backend, precision and options, which decide its answers."""
         return build_of(self.settings)
+
+    @property
+    def load(self) -> dict[str, str]:
+        return {key: value for key, value in self.settings.items() if key in LOAD_KEYS}
 
 
 def build_of(settings: dict[str, str]) -> dict[str, str]:

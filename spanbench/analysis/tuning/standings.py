@@ -74,6 +74,25 @@ def leaders(tuning: Tuning) -> list[Tried]:
     return [each for each in best if _time_ns(each) <= _WORTH_VARYING * _time_ns(best[0])]
 
 
+def rivals_at_the_best_load(tuning: Tuning) -> list[dict[str, str]]:
+    """Return the settings of the builds that began close to the best one, with the best one's load.
+
+    Otherwise the first build to be given a better batch size would leave the others behind.
+    """
+    alive = in_the_running(tuning)
+    if not alive:
+        return []
+    best, first_load = alive[0], tuning.candidates[0].load
+    began_ns = next(_time_ns(each) for each in tuning.candidates if each.build == best.build)
+    rivals = [
+        each
+        for each in alive
+        if each.build != best.build and each.load == first_load
+        if _time_ns(each) <= _WORTH_VARYING * began_ns
+    ]
+    return [each.settings | best.load for each in rivals[: _LEADING_BUILDS - 1]]
+
+
 def is_hopeless(tuning: Tuning, build: dict[str, str]) -> bool:
     """Return whether a build combines two changes, of which one has already done harm alone."""
     parts = [

@@ -13,6 +13,7 @@ from spanbench.store.tuning import (
     AGREEMENT,
     BASELINE,
     BEST,
+    MAX_BATCH_SIZE,
     Explanation,
     KeptAccuracy,
     Speedup,
@@ -130,13 +131,30 @@ def warnings(tuning: Tuning) -> Iterator[str]:
             yield from _too_few_samples(tuning, winner.accuracy)
     if tuning.is_finished and tuning.untried:
         yield f"The budget left no time for {', '.join(tuning.untried)}."
+    if tuning.is_finished and tuning.scenario in ("Offline", "Server"):
+        yield from _batch_held_back(tuning)
+
+
+def _batch_held_back(tuning: Tuning) -> Iterator[str]:
+    sizes = [int(each.settings.get("max_batch_size", 0)) for each in tuning.candidates]
+    size = int((tuning.winner or tuning.candidates[0]).settings.get("max_batch_size", 0))
+    if size == max(sizes) and (tuning.accuracy_samples or 1) < 2 * size <= MAX_BATCH_SIZE:
+        samples = counted(tuning.accuracy_samples or 1, "sample")
+        yield (
+            f"A batch above {size} may be faster, but the search tries none larger than the "
+            f"{samples} whose accuracy it checks. {_more_samples(tuning)} to try one."
+        )
+
+
+def _more_samples(tuning: Tuning) -> str:
+    if tuning.accuracy_samples and tuning.accuracy_samples < tuning.available_samples:
+        return "Check more of the data, with a larger --budget,"
+    return "Use more data"
 
 
 def _too_few_samples(tuning: Tuning, accuracy: KeptAccuracy) -> Iterator[str]:
     wanted, samples = tuning.min_accuracy, counted(accuracy.samples, "sample")
-    fix = "Use more data"
-    if tuning.accuracy_samples and tuning.accuracy_samples < tuning.available_samples:
-        fix = "Check more of the data, with a larger --budget,"
+    fix = _more_samples(tuning)
     if accuracy.low is None or accuracy.high is None:
         if accuracy.samples < _ENOUGH_WITH_NO_INTERVAL:
             yield (

@@ -101,6 +101,7 @@ class Search:
         bound_ms, checked = self._tuning.latency_bound_ms, self._tuning.accuracy_samples or 1
         for leader in leaders:
             yield from self._trials.space.neighbours(leader, bound_ms and 1e6 * bound_ms, checked)
+        yield from standings.rivals_at_the_best_load(self._tuning)
         for each in self._tuning.candidates:
             has_failed = each.accuracy and not each.accuracy.met
             if has_failed and standings.depends_on_batch(each):

@@ -20,7 +20,7 @@ from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.harness.protocol.preparation import Prepared
 from spanbench.models.conversion import find_converter
 from spanbench.models.reference import source_format
-from spanbench.store.tuning import Tried
+from spanbench.store.tuning import MAX_BATCH_SIZE, Tried
 from spanbench.workflows.run.environment import usable_cores
 from spanbench.workflows.run.plan import Plan
 
@@ -28,7 +28,6 @@ Values = dict[str, str]
 """A candidate's searched settings, as `--vary` takes them."""
 
 _BATCH = "max_batch_size"
-_MAX_BATCH_SIZE = 1024
 _MAX_BATCH_NS = 2e9
 """A batch that takes longer has long since filled the processor."""
 _MAX_GPU_WORKERS = 2
@@ -178,7 +177,7 @@ class Space:
         if _BATCH not in self._load:
             return
         size, settings = int(candidate.settings[_BATCH]), self._plan.settings
-        largest = self._prepared.system.model.model.max_batch_size or _MAX_BATCH_SIZE
+        largest = self._prepared.system.model.model.max_batch_size or MAX_BATCH_SIZE
         if settings.scenario is Scenario.MULTI_STREAM:
             largest = min(largest, self._query_size)
         elif not self._plan.manifest.generation:

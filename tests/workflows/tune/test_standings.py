@@ -87,6 +87,30 @@ def test_only_close_candidates_race_and_a_stall_in_one_trial_is_forgiven():
     assert names(standings.entrants(tuning)) == ["best", "near", "stalled"]
 
 
+def test_builds_that_began_close_to_the_best_are_tried_with_its_batch():
+    small, large = {"max_batch_size": "32"}, {"max_batch_size": "256"}
+    tuning = search(
+        tried("plain", 3, 1, **small),
+        tried("close", 3.5, 1, quantize="int8-static", **small),
+        tried("lossy", 3, 0.9, dtype="bfloat16", **small),
+        tried("plain, 256", 1, **large),
+    )
+    tuning.candidates[0].settings |= small
+    assert standings.rivals_at_the_best_load(tuning) == [
+        {"backend": "b", "quantize": "int8-static"} | large
+    ]
+
+
+@pytest.mark.parametrize(
+    ("winner", "samples", "is_held_back"),
+    [("256", 328, True), ("256", 512, False), ("128", 328, False)],
+)
+def test_a_batch_that_few_samples_held_back_is_pointed_out(winner, samples, is_held_back):
+    sizes = [tried(size, 2, 1, max_batch_size=size) for size in ("128", "256")]
+    tuning = search(*sizes, finalist=winner, accuracy_samples=samples, available_samples=samples)
+    assert ("A batch above 256 may be faster" in " ".join(words.warnings(tuning))) == is_held_back
+
+
 def test_the_likely_loser_is_the_change_that_slowed_its_own_backend_most():
     tuning = search(
         tried("plain", 5),
