@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from itertools import permutations
 
 from spanbench.conf.choices import Quantize
 from spanbench.store.tuning import Tried, Tuning
 
+_BATCH = "max_batch_size"
 _LEADING_BUILDS = 3
 _WORTH_VARYING = 1.5
 """Other threads or batches seldom make up for a build that is slower than the best by more."""
@@ -31,14 +33,14 @@ def closest_check(tuning: Tuning, candidate: Tried) -> Tried | None:
     same_batches = [each for each in alike if _batching(each) == _batching(candidate)]
     if candidate.accuracy or same_batches:
         return candidate if candidate.accuracy else same_batches[0]
-    if depends_on_batch(candidate) and candidate.settings.get("max_batch_size") == "1":
+    if depends_on_batch(candidate) and candidate.settings.get(_BATCH) == "1":
         # Larger batches can fail where single samples pass.
         alike = [each for each in alike if _passed(each)]
     return next(filter(_passed, alike), next(iter(alike), None))
 
 
 def _batching(candidate: Tried) -> list[str | None]:
-    return [candidate.settings.get(key) for key in ("workers", "max_batch_size")]
+    return [candidate.settings.get(key) for key in ("workers", _BATCH)]
 
 
 def _passed(candidate: Tried) -> bool:
@@ -91,6 +93,28 @@ def rivals_at_the_best_load(tuning: Tuning) -> list[dict[str, str]]:
         if _time_ns(each) <= _WORTH_VARYING * began_ns
     ]
     return [each.settings | best.load for each in rivals[: _LEADING_BUILDS - 1]]
+
+
+def is_past_a_worse_batch(tuning: Tuning, leader: Tried, settings: dict[str, str]) -> bool:
+    """Return whether a step from the leader's batch size reaches one that has done clearly worse.
+
+    Only trials that differ in nothing but their batch size count as evidence.
+    """
+    own, wanted = _batch_size(leader.settings), _batch_size(settings)
+    timed = [each for each in tuning.candidates if each.build == leader.build and each.time_ns]
+    for worse, better in permutations(timed, 2):
+        far, near = _batch_size(worse.settings), _batch_size(better.settings)
+        if (
+            (wanted <= far < min(near, own) or wanted >= far > max(near, own))
+            and worse.settings | {_BATCH: ""} == better.settings | {_BATCH: ""}
+            and _time_ns(worse) > _WORTH_RACING * _time_ns(better)
+        ):
+            return True
+    return False
+
+
+def _batch_size(settings: dict[str, str]) -> int:
+    return int(settings.get(_BATCH, 1))
 
 
 def is_hopeless(tuning: Tuning, build: dict[str, str]) -> bool:

@@ -7,6 +7,8 @@ where it was. No time that is measured here counts towards the claim.
 import math
 import random
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import filterfalse
 
 from spanbench.analysis.statistics.ratios import MIN_ROUNDS
 from spanbench.analysis.tuning import standings
@@ -100,7 +102,10 @@ class Search:
     def _variations(self, leaders: list[Tried]) -> Iterator[Values]:
         bound_ms, checked = self._tuning.latency_bound_ms, self._tuning.accuracy_samples or 1
         for leader in leaders:
-            yield from self._trials.space.neighbours(leader, bound_ms and 1e6 * bound_ms, checked)
+            near = self._trials.space.neighbours(leader, bound_ms and 1e6 * bound_ms, checked)
+            yield from filterfalse(
+                partial(standings.is_past_a_worse_batch, self._tuning, leader), near
+            )
         yield from standings.rivals_at_the_best_load(self._tuning)
         for each in self._tuning.candidates:
             has_failed = each.accuracy and not each.accuracy.met

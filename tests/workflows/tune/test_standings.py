@@ -87,6 +87,23 @@ def test_only_close_candidates_race_and_a_stall_in_one_trial_is_forgiven():
     assert names(standings.entrants(tuning)) == ["best", "near", "stalled"]
 
 
+@pytest.mark.parametrize(
+    ("other", "skipped"),
+    [
+        (tried("much slower", 4, max_batch_size="8", threads="1"), [1, 8]),
+        (tried("much slower", 4, max_batch_size="64", threads="1"), [64, 128]),
+        (tried("inside the noise", 2.2, max_batch_size="8", threads="1"), []),
+        (tried("slowed by its threads", 4, max_batch_size="8", threads="2"), []),
+    ],
+)
+def test_no_batch_is_tried_beyond_one_that_did_clearly_worse(other, skipped):
+    leader = tried("leader", 2, max_batch_size="32", threads="1")
+    steps = {n: leader.settings | {"max_batch_size": str(n)} for n in (1, 8, 16, 32, 64, 128)}
+    tuning = search(leader, other)
+    found = [n for n in steps if standings.is_past_a_worse_batch(tuning, leader, steps[n])]
+    assert found == skipped
+
+
 def test_builds_that_began_close_to_the_best_are_tried_with_its_batch():
     small, large = {"max_batch_size": "32"}, {"max_batch_size": "256"}
     tuning = search(
