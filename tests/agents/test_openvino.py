@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -51,6 +53,27 @@ def test_half_precision_really_rounds_or_is_refused(ov, weight, dtype, capabilit
     else:
         with pytest.raises(InputError, match=f"when asked for {dtype}"):
             load(dtype=dtype)
+
+
+def test_the_first_call_runs_alone_and_later_calls_run_together(ov, weight, monkeypatch):
+    """Two first calls at once can deadlock in OpenVINO's binding."""
+    agent, infer, events = load(workers=3), ov.InferRequest.infer, []
+    both_later_calls = threading.Barrier(2, timeout=30)
+
+    def watched(*arguments, **keywords):
+        events.append("start")
+        if "end" in events:
+            both_later_calls.wait()
+        else:
+            time.sleep(0.2)
+        outputs = infer(*arguments, **keywords)
+        events.append("end")
+        return outputs
+
+    monkeypatch.setattr(ov.InferRequest, "infer", watched)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(agent.predict, [[X]] * 3))
+    assert events == ["start", "end", "start", "start", "end", "end"]
 
 
 def test_bad_requests_and_files_are_refused(weight):

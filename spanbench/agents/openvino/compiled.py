@@ -36,8 +36,10 @@ class CompiledModel:
         # OpenVINO may drop an input that the graph never reads.
         self._places = [places.get(spec.name) for spec in request.model.inputs]
         self._idle = SimpleQueue[Any]()
-        for _ in range(request.workers):
-            self._idle.put(self.compiled.create_infer_request())
+        # The first call runs alone. OpenVINO's binding then builds its table of NumPy types, and
+        # a second thread that waits for that table holds the interpreter lock, so both hang.
+        self._held_back = [self.compiled.create_infer_request() for _ in range(request.workers)]
+        self._idle.put(self._held_back.pop())
         self.last_request: Any = None
 
     def predict(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -48,6 +50,10 @@ class CompiledModel:
             # The outputs are copies, because the request's next call reuses its buffers.
             return list(request.infer(feeds, share_inputs=True, share_outputs=False).to_tuple())
         finally:
+            if self._held_back:
+                others, self._held_back = self._held_back, []
+                for other in others:
+                    self._idle.put(other)
             self._idle.put(request)
 
     def nodes(self) -> dict[str, dict[str, str]]:
