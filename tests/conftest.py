@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from spanbench.models.factory import call_factory
 from tests.browser import chromium, open_page  # noqa: F401
 from tests.support import COMMAND, Finished, real_data
 
@@ -30,6 +31,12 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def no_graph_scope_left_over(monkeypatch):
     """A TensorFlow or JAX agent takes its process's blocks for good, and some tests load one."""
     monkeypatch.setattr("spanbench.tracer.regions.hooks.graph_scope", None)
+
+
+@pytest.fixture(autouse=True)
+def no_model_left_over():
+    """A process calls each factory once, and an agent converts that model in place."""
+    call_factory.cache_clear()
 
 
 @pytest.fixture

@@ -99,12 +99,14 @@ def test_the_command_fails_when_the_tracer_gives_operators_to_the_wrong_layer(
 ):
     (tmp_path / "sitecustomize.py").write_text(
         "from spanbench.tracer import recorder\n"
-        "table = recorder.Recorder._operator_table\n"
-        "def early(*arguments):\n"
-        "    found = table(*arguments)\n"
-        "    found[:, 1:3] -= 300_000\n"
-        "    return found\n"
-        "recorder.Recorder._operator_table = early\n"
+        "add_capture = recorder.Recorder.add_capture\n"
+        "def early(self, capture):\n"
+        "    capture.operators[:] = [\n"
+        "        op._replace(start_ns=op.start_ns - 300_000, end_ns=op.end_ns - 300_000)\n"
+        "        for op in capture.operators\n"
+        "    ]\n"
+        "    add_capture(self, capture)\n"
+        "recorder.Recorder.add_capture = early\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     done = cli("doctor", "--selftest", "--json")
