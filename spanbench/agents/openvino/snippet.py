@@ -3,6 +3,11 @@
 from spanbench.agents.base import ModelRequest
 from spanbench.agents.openvino.properties import TELEMETRY_SWITCH, compile_properties
 
+_BEFORE_THREADS = (
+    "# OpenVINO can hang if two threads are the first to ask for a NumPy type.",
+    "ov.Type.f32.to_dtype()",
+)
+
 
 def load_snippet(request: ModelRequest) -> str:
     properties = (f"    {key!r}: {value!r}," for key, value in compile_properties(request).items())
@@ -19,6 +24,7 @@ def load_snippet(request: ModelRequest) -> str:
         *properties,
         "}",
         f"model = ov.Core().compile_model({request.model.path!r}, 'CPU', properties)",
+        *(_BEFORE_THREADS if request.workers > 1 else ()),
         "",
         "",
         "def predict(*inputs):",
