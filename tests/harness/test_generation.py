@@ -83,10 +83,10 @@ def test_offline_counts_only_the_tokens_that_each_sample_got(echo):
     [
         pytest.param(60_000, "", None, None, marks=pytest.mark.full),
         pytest.param(
-            60_000, "ttft_latency = 3", "token_bound", "ttft_latency", marks=pytest.mark.full
+            60_000, "ttft_latency = 3", "token_bound", "--max-ttft-ms", marks=pytest.mark.full
         ),
         pytest.param(
-            60_000, "tpot_latency = 0.5", "token_bound", "tpot_latency", marks=pytest.mark.full
+            60_000, "tpot_latency = 0.5", "token_bound", "--max-tpot-ms", marks=pytest.mark.full
         ),
         # LoadGen itself calls this one VALID.
         pytest.param(
