@@ -41,6 +41,8 @@ def test_the_readme_answers_them(cli):
     commands = re.findall(
         r"spanbench (\w+ [^`\n]*model\.onnx[^`\n]*)", (ROOT / "README.md").read_text()
     )
+    # The tests of served models compare a file with a URL.
+    commands = [command for command in commands if not command.endswith(" URL")]
     compared, peak, profiled = done = [cli(*shlex.split(command)) for command in commands]
     print(*(each.out for each in done))
     assert [each.status for each in done] == [0, 0, 0]
