@@ -151,7 +151,11 @@ def test_there_is_a_latency_for_each_of_loadgens_queries(settings):
     frame, log = pd.DataFrame(run.latencies()), logged(run.folder)
     assert len(frame) == log["result_query_count"]
     assert len(frame) != run.batches().num_rows
-    assert frame["issued_ns"].is_unique
+    if settings["scenario"] == "Server":
+        # Queries that LoadGen hands over together share a time, but a batch's queries need not.
+        assert frame["issued_ns"].nunique() > run.batches().num_rows
+    else:
+        assert frame["issued_ns"].is_unique
     assert (frame["issued_ns"] <= frame["start_ns"]).all()
     key = "result_mean_latency_ns" if run.config["qps"].value else "result_mean_query_latency_ns"
     assert frame["latency_ns"].mean() == pytest.approx(log[key], rel=0.5)
