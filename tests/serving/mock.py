@@ -285,6 +285,8 @@ class Server:
                 size = min(size, count - sent)
                 sent += size
                 await sleep_until(first + (sent - 1) * behaviour.per_token_ms / 1000)
+                if transport.is_closing():
+                    return None
                 entry["sent"].append(time.monotonic())
                 transport.write(chunks.words(size))
                 if entry["fault"]:

@@ -70,7 +70,8 @@ def test_a_server_that_goes_away_during_the_pass(cli):
     with mock_server(first_token_ms=50, fault="close", fault_after=100) as mock:
         flags = "--concurrency 4 --duration 0.2 --output-tokens 2 --user-conf user.conf"
         done, result = run(cli, mock.openai, flags)
-        answered = [entry for entry in received_in_scored_pass(mock) if entry.get("sent")]
+        received = received_in_scored_pass(mock)
+    answered = [entry for entry in received if len(entry.get("sent", ())) == 2]
     performance = result["performance"]
     assert (done.status, result["status"]) == (3, "invalid")
     assert performance["errors"].keys() == {"connection_refused", "cut_short"}
