@@ -20,7 +20,8 @@ ANSWERS = "accuracy/scores.json"
 """This file is in the run folder of each candidate whose accuracy was checked."""
 
 AGREEMENT = "agreement"
-LOAD_KEYS = ("threads", "workers", "max_batch_size")
+BATCH_KEY = "max_batch_size"
+LOAD_KEYS = ("threads", "workers", BATCH_KEY)
 """These settings spread the work. The others make up a candidate's build."""
 MAX_BATCH_SIZE = 1024
 

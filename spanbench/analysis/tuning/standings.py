@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from spanbench.conf.choices import Quantize
-from spanbench.store.tuning import Tried, Tuning
+from spanbench.store.tuning import BATCH_KEY, Tried, Tuning
 
-_BATCH = "max_batch_size"
 _LEADING_BUILDS = 3
 _WORTH_VARYING = 1.5
 """Other threads or batches seldom make up for a build that is slower than the best by more."""
@@ -33,14 +32,14 @@ def closest_check(tuning: Tuning, candidate: Tried) -> Tried | None:
     same_batches = [each for each in alike if _batching(each) == _batching(candidate)]
     if candidate.accuracy or same_batches:
         return candidate if candidate.accuracy else same_batches[0]
-    if depends_on_batch(candidate) and candidate.settings.get(_BATCH) == "1":
+    if depends_on_batch(candidate) and candidate.settings.get(BATCH_KEY) == "1":
         # Larger batches can fail where single samples pass.
         alike = [each for each in alike if _passed(each)]
     return next(filter(_passed, alike), next(iter(alike), None))
 
 
 def _batching(candidate: Tried) -> list[str | None]:
-    return [candidate.settings.get(key) for key in ("workers", _BATCH)]
+    return [candidate.settings.get(key) for key in ("workers", BATCH_KEY)]
 
 
 def _passed(candidate: Tried) -> bool:
@@ -106,7 +105,7 @@ def is_past_a_worse_batch(tuning: Tuning, leader: Tried, settings: dict[str, str
         far, near = _batch_size(worse.settings), _batch_size(better.settings)
         if (
             (wanted <= far < min(near, own) or wanted >= far > max(near, own))
-            and worse.settings | {_BATCH: ""} == better.settings | {_BATCH: ""}
+            and worse.settings | {BATCH_KEY: ""} == better.settings | {BATCH_KEY: ""}
             and _time_ns(worse) > _WORTH_RACING * _time_ns(better)
         ):
             return True
@@ -114,7 +113,7 @@ def is_past_a_worse_batch(tuning: Tuning, leader: Tried, settings: dict[str, str
 
 
 def _batch_size(settings: dict[str, str]) -> int:
-    return int(settings.get(_BATCH, 1))
+    return int(settings.get(BATCH_KEY, 1))
 
 
 def is_hopeless(tuning: Tuning, build: dict[str, str]) -> bool:

@@ -12,6 +12,7 @@ from spanbench.report.wording import Notice
 from spanbench.store.tuning import (
     AGREEMENT,
     BASELINE,
+    BATCH_KEY,
     BEST,
     MAX_BATCH_SIZE,
     Explanation,
@@ -136,8 +137,8 @@ def warnings(tuning: Tuning) -> Iterator[str]:
 
 
 def _batch_held_back(tuning: Tuning) -> Iterator[str]:
-    sizes = [int(each.settings.get("max_batch_size", 0)) for each in tuning.candidates]
-    size = int((tuning.winner or tuning.candidates[0]).settings.get("max_batch_size", 0))
+    sizes = [int(each.settings.get(BATCH_KEY, 0)) for each in tuning.candidates]
+    size = int((tuning.winner or tuning.candidates[0]).settings.get(BATCH_KEY, 0))
     if size == max(sizes) and (tuning.accuracy_samples or 1) < 2 * size <= MAX_BATCH_SIZE:
         samples = counted(tuning.accuracy_samples or 1, "sample")
         yield (

@@ -20,20 +20,19 @@ from spanbench.datasets.synthetic import SYNTHETIC
 from spanbench.harness.protocol.preparation import Prepared
 from spanbench.models.conversion import find_converter
 from spanbench.models.reference import source_format
-from spanbench.store.tuning import MAX_BATCH_SIZE, Tried
+from spanbench.store.tuning import BATCH_KEY, MAX_BATCH_SIZE, Tried
 from spanbench.workflows.run.environment import usable_cores
 from spanbench.workflows.run.plan import Plan
 
 Values = dict[str, str]
 """A candidate's searched settings, as `--vary` takes them."""
 
-_BATCH = "max_batch_size"
 _MAX_BATCH_NS = 2e9
 """A batch that takes longer has long since filled the processor."""
 _MAX_GPU_WORKERS = 2
 _QUICK_START_S = 2
 _BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
-_SHORT_NAMES = {_BATCH: "batch"}
+_SHORT_NAMES = {BATCH_KEY: "batch"}
 
 
 def may_calibrate(plan: Plan, backends: tuple[str, ...]) -> bool:
@@ -65,12 +64,12 @@ class Space:
         load = {
             "threads": plan.threads,
             "workers": settings.workers,
-            _BATCH: system.serving.max_batch_size,
+            BATCH_KEY: system.serving.max_batch_size,
         }
         fixed = {key for key in load if settings.is_chosen(key)}
         fixed |= {key for key in load if settings.scenario not in SETTINGS[key].scenarios}
         if system.model.model.batch_size:
-            fixed.add(_BATCH)
+            fixed.add(BATCH_KEY)
         self._load = {key: str(value) for key, value in load.items() if key not in fixed}
         self.baseline: Values = {"backend": system.backend} | self._load
 
@@ -112,8 +111,8 @@ class Space:
         No batch grows beyond `checked_samples`, because the accuracy pass could not fill it.
         """
         values = candidate.settings
-        largest = max(checked_samples, int(values.get(_BATCH, 1)))
-        batches = [{_BATCH: n} for n in self._other_batches(candidate, bound_ns) if n <= largest]
+        largest = max(checked_samples, int(values.get(BATCH_KEY, 1)))
+        batches = [{BATCH_KEY: n} for n in self._other_batches(candidate, bound_ns) if n <= largest]
         for change in [*self._other_splits(values), *batches]:
             yield values | {key: str(value) for key, value in change.items() if key in self._load}
 
@@ -166,7 +165,7 @@ class Space:
         for count in _doublings(self._cores if self._on_cpu else _MAX_GPU_WORKERS):
             change = {"workers": count, "threads": max(1, self._cores // count)}
             if settings.scenario is Scenario.MULTI_STREAM:
-                change[_BATCH] = -(-self._query_size // count)
+                change[BATCH_KEY] = -(-self._query_size // count)
             has_cores = "threads" in self._load or count * threads <= self._cores
             if "workers" in self._load and count != workers and has_cores:
                 yield change
@@ -174,9 +173,9 @@ class Space:
             yield from ({"threads": n} for n in reversed(_doublings(self._cores // workers)))
 
     def _other_batches(self, candidate: Tried, bound_ns: float | None) -> Iterator[int]:
-        if _BATCH not in self._load:
+        if BATCH_KEY not in self._load:
             return
-        size, settings = int(candidate.settings[_BATCH]), self._plan.settings
+        size, settings = int(candidate.settings[BATCH_KEY]), self._plan.settings
         largest = self._prepared.system.model.model.max_batch_size or MAX_BATCH_SIZE
         if settings.scenario is Scenario.MULTI_STREAM:
             largest = min(largest, self._query_size)
@@ -193,7 +192,7 @@ class Space:
 
 
 def with_single_samples(values: Values) -> Values | None:
-    return values | {_BATCH: "1"} if _BATCH in values else None
+    return values | {BATCH_KEY: "1"} if BATCH_KEY in values else None
 
 
 def _doublings(limit: int) -> list[int]:
